@@ -1,0 +1,1 @@
+"""Terms to their canonical form, by the rules."""

@@ -1,0 +1,10 @@
+"""The limits of size and nesting, past which a program is refused."""
+
+MAX_TYPE_DEPTH = 64
+MAX_TYPE_SIZE = 1_000_000
+MAX_RANK = 32
+MAX_TERMS = 5_000_000
+
+
+class LimitError(ValueError):
+    """A program, type or file is larger or deeper than a stated limit."""

@@ -1,0 +1,75 @@
+"""Names resolved: a term as a flat list of sites, each in the outermost scope where it has a meaning.
+
+One term can mean two things in two places, as `x` does under two lambdas. A site is a term with one meaning.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from rewriter.language.limits import MAX_TERMS, LimitError
+from rewriter.language.terms import Block, Lambda, Term
+from rewriter.language.traversal import Recursion, trampoline
+
+
+class Scope:
+    """The reach of one binder: a lambda's body, or what follows one binding of a block. The top has no parent.
+
+    `function` is the scope of the innermost lambda, this one included, or the top. `value` is what a block binds.
+    """
+
+    __slots__ = ("depth", "function", "parent", "value")
+
+    def __init__(self, parent: Scope | None, value: Site | None = None) -> None:
+        self.parent, self.value = parent, value
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.function: Scope = parent.function if parent and value else self
+
+
+class Site:
+    """A term in `scope`, the innermost that binds one of its free names. `opens` are the scopes of its own binders."""
+
+    __slots__ = ("children", "opens", "scope", "term")
+
+    def __init__(self, term: Term, scope: Scope, children: list[Site], opens: tuple[Scope, ...] = ()) -> None:
+        self.term, self.scope, self.children, self.opens = term, scope, children, opens
+
+
+def resolve(root: Term) -> list[Site]:
+    """Lists the sites of `root`, children first. Closed terms and unbound references are in the top scope."""
+    top = Scope(None)
+    binders: dict[str | None, list[Scope]] = defaultdict(lambda: [top])
+    sites: dict[tuple[Term, Scope], Site] = {}
+
+    def scope_of(term: Term) -> Scope:
+        scope = top
+        for reference in term.free:
+            binder = binders[reference.name][-1]
+            if binder.depth > scope.depth:
+                scope = binder
+        return scope
+
+    def visit(term: Term, scope: Scope) -> Recursion[Site]:
+        children: list[Site] = []
+        opens: list[Scope] = []
+        names: list[str | None] = []
+        if isinstance(term, Lambda):
+            names.append(term.parameter_name)
+            opens.append(Scope(scope))
+            binders[term.parameter_name].append(opens[0])
+        for child in term.children:
+            home = scope_of(child)
+            children.append(sites.get((child, home)) or (yield visit(child, home)))
+            if isinstance(term, Block) and len(opens) < len(term.locals):
+                names.append(term.locals[len(opens)][0])
+                opens.append(Scope(opens[-1] if opens else scope, children[-1]))
+                binders[names[-1]].append(opens[-1])
+        for name in names:
+            binders[name].pop()
+        if len(sites) >= MAX_TERMS:
+            raise LimitError(f"the program has more than {MAX_TERMS:,} terms")
+        site = sites[term, scope] = Site(term, scope, children, tuple(opens))
+        return site
+
+    trampoline(visit(root, top))
+    return list(sites.values())

@@ -1,0 +1,1 @@
+"""Running terms: the interpreter, the vectorised runtime and Dask."""

@@ -1,0 +1,1 @@
+"""Checks on the rules and on users' aggregates."""
