@@ -325,7 +325,7 @@ class Section(Term):
 
 
 class Foreign(Term):
-    """A pure Python function that the compiler cannot see into. It takes and returns values as the runtime holds them."""
+    """A pure Python function that the compiler cannot see into. It takes and returns the interpreter's values."""
 
     type_signature: FunctionType
     function: Callable[..., Any]

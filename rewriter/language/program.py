@@ -1,0 +1,22 @@
+"""A term together with what Python callers need to know of it."""
+
+from rewriter.language.terms import Lambda, Term
+from rewriter.language.types import FunctionType
+
+
+class Program:
+    """A function-typed term with a name. `type_signature` is the term's, with the Python containers of its structs.
+
+    A term that is not a function becomes a function of no argument.
+    """
+
+    def __init__(self, term: Term, type_signature: FunctionType | None = None, name: str = "computation") -> None:
+        self.term = term if isinstance(term.type_signature, FunctionType) else Lambda(None, None, term)
+        assert isinstance(self.term.type_signature, FunctionType)
+        self.type_signature = type_signature or self.term.type_signature
+        self.name = name
+        if not self.type_signature.is_assignable_from(self.term.type_signature):
+            raise TypeError(f"a term of type {self.term.type_signature} is not a {self.type_signature}")
+
+    def __str__(self) -> str:
+        return str(self.term)
