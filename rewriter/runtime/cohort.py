@@ -1,0 +1,215 @@
+"""The clients of one call: their arguments side by side, shard by shard."""
+
+import itertools
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rewriter.language.types import FederatedType, SequenceType, StructType, TensorType, Type
+from rewriter.runtime.conversion import Mismatch, fields_of, fits, from_python, items_of, to_array, wrong
+from rewriter.runtime.sources import Loader, Shards, Stacked, load
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A checked `Stacked`: an array for each tensor of the member, nested as its structs are, in any dtype."""
+
+    arrays: Any
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, clients: slice) -> "Columns":
+        return Columns(_cut(self.arrays, clients), len(range(self.count)[clients]))
+
+
+@dataclass(frozen=True, eq=False)
+class ClientArgument:
+    """One argument's members: `Columns`, an iterable, or `Shards`."""
+
+    name: str
+    type_: FederatedType
+    members: Any
+
+    @classmethod
+    def of(cls, value: Any, type_: Type, name: str) -> "ClientArgument":
+        assert isinstance(type_, FederatedType)
+        if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind != "O":
+            if not len(value):
+                return cls(name, type_, [])
+            if value.dtype.names or isinstance(type_.member, TensorType):
+                value = Stacked(value)
+        if isinstance(value, Stacked):
+            counts: list[int] = []
+            arrays = _columns(value.arrays, type_.member, 1, counts)
+            if not counts:
+                raise wrong(type_, value, "it has no array to count the clients by")
+            return cls(name, type_, Columns(arrays, counts[0]))
+        return cls(name, type_, value if isinstance(value, Shards) else items_of(value, type_))
+
+    @property
+    def count(self) -> int | None:
+        return len(self.members) if isinstance(self.members, Sized) else None
+
+    def items(self) -> Iterator[Any]:
+        """Each client's member, as it was given."""
+        if isinstance(self.members, Columns):
+            return (_row(self.members.arrays, self.type_.member, (i,)) for i in range(self.members.count))
+        return iter(self.members)
+
+    def convert(self, item: Any, client: str) -> Any:
+        try:
+            return from_python(item, self.type_.member)
+        except Mismatch as mismatch:
+            mismatch.argument, mismatch.client = self.name, client
+            raise
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Some clients, not yet loaded. `index` is None where the call has no `Shards`."""
+
+    index: int | None
+    arguments: tuple[ClientArgument, ...]
+    loaders: tuple[Loader | None, ...]
+    num_clients: int | None = None
+
+    def name(self, client: int) -> str:
+        return f"client {client}" if self.index is None else f"shard {self.index}, client {client}"
+
+    def load(self) -> "Shard":
+        """This shard with its members at hand, and its `num_clients` if anything tells it."""
+        arguments = tuple(map(self._load, self.arguments, self.loaders))
+        counts = self.check_counts([(argument, argument.count) for argument in arguments])
+        return Shard(self.index, arguments, (None,) * len(arguments), counts)
+
+    def _load(self, argument: ClientArgument, loader: Loader | None) -> ClientArgument:
+        if loader is None:
+            return argument
+        try:
+            members = load(loader)
+            if isinstance(members, Shards):
+                raise wrong(argument.type_, members, "a shard cannot hold shards")
+            return ClientArgument.of(members, argument.type_, argument.name)
+        except Mismatch as mismatch:
+            mismatch.argument, mismatch.client = argument.name, f"shard {self.index}"
+            raise
+        except Exception as error:
+            error.add_note(f"while loading shard {self.index} of argument {argument.name}")
+            raise
+
+    def check_counts(self, counts: Sequence[tuple[ClientArgument, int | None]], partial: bool = False) -> int | None:
+        """The one number of clients. With `partial`, the larger counts are only of those read so far."""
+        known = [(f"argument {argument.name} has", count) for argument, count in counts if count is not None]
+        known += [] if self.num_clients is None else [("num_clients is", self.num_clients)]
+        if not known:
+            return None
+        (short, fewest), (long, most) = min(known, key=lambda pair: pair[1]), max(known, key=lambda pair: pair[1])
+        if fewest != most:
+            raise ValueError(
+                f"the numbers of clients differ: {short} {fewest}, but {long} {'more' if partial else most}, "
+                f"so {self.name(fewest)} lacks a value"
+            )
+        return most
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """Each client's members of a loaded shard, as the interpreter's values."""
+        streams = [argument.items() for argument in self.arguments]
+        for client in itertools.count():
+            items = [list(itertools.islice(stream, 1)) for stream in streams]
+            if not all(items) or client == self.num_clients:
+                self.check_counts([(x, client + len(item)) for x, item in zip(self.arguments, items)], partial=True)
+                return
+            yield tuple(x.convert(item[0], self.name(client)) for x, item in zip(self.arguments, items))
+
+
+def split(arguments: Sequence[ClientArgument], num_clients: int | None) -> list[Shard]:
+    """The shards of a call: one, unless an argument is `Shards`."""
+    sharded = [argument for argument in arguments if isinstance(argument.members, Shards)]
+    if not sharded:
+        return [Shard(None, tuple(arguments), (None,) * len(arguments), num_clients)]
+    number = len(sharded[0].members.loaders)
+    for argument in sharded:
+        if len(argument.members.loaders) != number:
+            raise ValueError(
+                f"the numbers of shards differ: argument {sharded[0].name} has {number}, "
+                f"but argument {argument.name} has {len(argument.members.loaders)}"
+            )
+    cuts = {argument: _cut_like(argument, sharded[0]) for argument in arguments if argument not in sharded}
+    return [
+        Shard(
+            index,
+            tuple(replace(x, members=cuts[x][index] if x in cuts else None) for x in arguments),
+            tuple(None if x in cuts else x.members.loaders[index] for x in arguments),
+        )
+        for index in range(number)
+    ]
+
+
+def check_total(total: int, num_clients: int | None) -> None:
+    if num_clients not in (None, total):
+        raise ValueError(f"the numbers of clients differ: the shards have {total}, but num_clients is {num_clients}")
+
+
+def _cut_like(argument: ClientArgument, sharded: ClientArgument) -> list[Any]:
+    """Cuts an argument, such as the clients' states, where another's shards end. That takes loading them."""
+    members = argument.members if isinstance(argument.members, Columns) else list(argument.members)
+    ends = [0]
+    for shard in split([sharded], None):
+        (loaded,) = shard.load().arguments
+        ends.append(ends[-1] + (loaded.count or sum(1 for _ in loaded.items())))
+    Shard(None, (), ()).check_counts([(argument, len(members)), (sharded, ends[-1])])
+    return [members[start:stop] for start, stop in itertools.pairwise(ends)]
+
+
+def _columns(value: Any, type_: Type, axes: int, counts: list[int]) -> Any:
+    """Checks stacked arrays that have `axes` more axes than their tensors. `counts` gathers those axes' sizes."""
+    if isinstance(type_, SequenceType):
+        inner = counts[:axes]
+        arrays = _columns(value, type_.element, axes + 1, inner)
+        if len(inner) <= axes:
+            raise wrong(type_, value, "it has no array to count the elements by")
+        counts[:axes] = inner[:axes]
+        return arrays
+    if isinstance(type_, StructType):
+        columns = []
+        for index, (name, part, field) in enumerate(zip(type_.names, type_.parts, fields_of(value, type_))):
+            try:
+                columns.append(_columns(field, part, axes, counts))
+            except Mismatch as mismatch:
+                raise mismatch.inside(name or index) from None
+        return tuple(columns)
+    assert isinstance(type_, TensorType)
+    array = to_array(value, type_)
+    if array.ndim < axes or not fits(array.shape[axes:], type_):
+        leading = "the clients" + " and their sequences" * (axes > 1)
+        reason = f"its shape is {list(array.shape)}, where {leading} come first"
+        raise wrong(f"{type_} for every client", value, reason)
+    for axis, (count, size) in enumerate(zip(counts, array.shape)):
+        if count != size:
+            what = "elements" if axis else "clients"
+            raise Mismatch(f"the numbers of {what} differ: it has {size}, but the fields before it have {count}")
+    counts[:axes] = array.shape[:axes]
+    return array
+
+
+def _cut(arrays: Any, clients: slice) -> Any:
+    return tuple([_cut(part, clients) for part in arrays]) if isinstance(arrays, tuple) else arrays[clients]
+
+
+def _row(arrays: Any, type_: Type, index: tuple[int, ...]) -> Any:
+    if isinstance(type_, StructType):
+        return tuple([_row(column, part, index) for column, part in zip(arrays, type_)])
+    if isinstance(type_, SequenceType):
+        return [_row(arrays, type_.element, (*index, i)) for i in range(first_array(arrays).shape[len(index)])]
+    return arrays[(*index, ...)]
+
+
+def first_array(arrays: Any) -> Any:
+    """The leftmost array in nested tuples, or None."""
+    if not isinstance(arrays, tuple):
+        return arrays
+    return next((found for found in map(first_array, arrays) if found is not None), None)

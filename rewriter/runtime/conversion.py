@@ -1,0 +1,163 @@
+"""Python data to the interpreter's values, checked against a type, and back."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rewriter.language.containers import Fields, pack
+from rewriter.language.types import SequenceType, StructType, TensorType, Type, named_fields
+from rewriter.ops import Array
+
+
+class Mismatch(TypeError):
+    """A value that is not of the type wanted. It learns where it is as it travels outwards."""
+
+    def __init__(self, problem: str, path: str = "", argument: str = "", client: str = "") -> None:
+        super().__init__(problem)
+        self.problem, self.path, self.argument, self.client = problem, path, argument, client
+
+    def inside(self, key: str | int) -> "Mismatch":
+        self.path = step(key) + self.path
+        return self
+
+    def __str__(self) -> str:
+        places = (self.argument and f"argument {self.argument}", self.client, self.path and f"field {self.path}")
+        return f"{', '.join(filter(None, places)) or 'the value'}: {self.problem}"
+
+
+def step(key: str | int) -> str:
+    """One step of a path to a field."""
+    return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
+
+
+def wrong(wanted: object, value: Any, reason: str = "") -> Mismatch:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        given = value.dtype.name + (str(list(value.shape)).replace(" ", "") if value.shape else f" ({value})")
+    else:
+        given = "None" if value is None else f"{type(value).__name__} ({reprlib.repr(value)})"
+    return Mismatch(f"wanted {wanted}, but given {given}{reason and '; ' + reason}")
+
+
+def from_python(value: Any, type_: Type) -> Any:
+    """An array for a tensor, a tuple for a struct and a list for a sequence. Arrays may be the caller's own."""
+    if isinstance(type_, TensorType):
+        return to_tensor(value, type_)
+    parts: Iterable[tuple[str | None, Type, Any]]
+    if isinstance(type_, StructType):
+        parts = zip(type_.names, type_.parts, fields_of(value, type_))
+    else:
+        parts = ((None, type_.parts[0], element) for element in items_of(value, type_))
+    converted = []
+    for index, (name, part, field) in enumerate(parts):
+        try:
+            converted.append(from_python(field, part))
+        except Mismatch as mismatch:
+            raise mismatch.inside(name or index) from None
+    return tuple(converted) if isinstance(type_, StructType) else converted
+
+
+def to_python(value: Any, type_: Type) -> Any:
+    """A copy of unplaced data in the type's containers, with scalars as NumPy's."""
+    if isinstance(type_, StructType):
+        return pack(type_, map(to_python, value, type_.parts))
+    if isinstance(type_, SequenceType):
+        return [to_python(element, type_.element) for element in value]
+    return np.array(value, order="C") if value.ndim else value[()]
+
+
+def fields_of(value: Any, struct: StructType) -> Sequence[Any]:
+    """A value's fields in the struct's order. Names bind where both have them."""
+    if type(value) in (tuple, list) or (isinstance(value, Fields) and not hasattr(value, "_fields")):
+        named = None
+    elif isinstance(value, np.ndarray | np.void) and value.dtype.names:
+        named = {name: value[name] for name in value.dtype.names}
+    else:
+        named = named_fields(value)
+    if named is not None and (None not in struct.names or isinstance(value, Mapping)):
+        if len(named) != len(struct) or not all(name in named for name in struct.names):
+            if None in struct.names:
+                raise wrong(struct, value, "fields with no names come in a tuple or a list")
+            reasons = [f"it lacks the field {name!r}" for name in struct.names if name not in named]
+            reasons += [f"it has the unknown field {name!r}" for name in named if name not in struct.names]
+            raise wrong(struct, value, ", ".join(reasons[:5]))
+        return [named[name] for name in struct.names if name is not None]
+    fields = value if named is None else list(named.values())
+    if not isinstance(fields, tuple | list):
+        raise wrong(struct, value, "a struct is a tuple, list, dict, namedtuple or dataclass")
+    if len(fields) != len(struct):
+        raise wrong(struct, value, f"it has {len(fields)} fields, not {len(struct)}")
+    return fields
+
+
+def items_of(value: Any, type_: Type) -> Iterable[Any]:
+    """Checks that a value can stand for a sequence, or for one member at each client."""
+    item = "element" if isinstance(type_, SequenceType) else "client"
+    if isinstance(value, Mapping):
+        raise wrong(type_, value, f"give a list with one item for each {item}, such as its values()")
+    indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    scalar = isinstance(value, str | bytes | np.generic) or getattr(value, "ndim", 1) == 0
+    if scalar or not (indexed or isinstance(value, Iterable)):
+        raise wrong(type_, value, f"give a list with one item for each {item}")
+    return value  # type: ignore[no-any-return]
+
+
+def to_tensor(value: Any, type_: TensorType) -> Array:
+    array = to_array(value, type_)
+    if array.shape != type_.shape:
+        # An empty list cannot show its other dimensions.
+        if array.shape == (0,) and len(type_.shape) > 1 and not isinstance(value, np.ndarray):
+            array = np.zeros([0, *(size or 0 for size in type_.shape[1:])], array.dtype)
+        if not fits(array.shape, type_):
+            raise wrong(type_, value, f"its shape is {list(array.shape)}")
+    return array if array.dtype == type_.dtype else cast(array, type_, value)
+
+
+def fits(shape: tuple[int, ...], type_: TensorType) -> bool:
+    return len(shape) == len(type_.shape) and all(wanted in (None, size) for wanted, size in zip(type_.shape, shape))
+
+
+def to_array(value: Any, type_: TensorType) -> Array:
+    """The value as an array of whichever dtype loses nothing."""
+    if type(value) is np.ndarray and value.dtype.kind != "O":
+        return value
+    if hasattr(value, "mask") and np.ma.is_masked(value):
+        raise wrong(type_, value, "it has masked elements; fill them first")
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind == "O":
+            value = array.tolist()
+            array = np.array(value)
+    except (ValueError, TypeError):
+        raise wrong(type_, value, "it is not a rectangular array") from None
+    if isinstance(value, list | tuple) and array.size:
+        # NumPy reads [2**63, 1] as floats, and [1, "a"] as strings.
+        inexact = array.dtype.kind == "f" and type_.dtype.kind in "iu"
+        if inexact or (array.dtype.kind == "U" and not all(isinstance(x, str) for x in np.array(value, object).flat)):
+            return np.array(value, object)
+    return array
+
+
+def cast(array: Array, type_: TensorType, value: Any) -> Array:
+    """The array in the type's dtype. A float may round; an integer or a bool must come through unchanged."""
+    dtype, kind = type_.dtype, array.dtype.kind
+    if not array.size:
+        return np.zeros(array.shape, dtype)
+    if dtype.kind == "U" and kind in "UT":
+        return array if kind == "U" else np.array(array.tolist())
+    numbers = kind in "biuf" or (kind == "O" and all(isinstance(x, int | float | np.number) for x in array.flat))
+    if dtype.kind == "U" or not numbers:
+        raise wrong(type_, value)
+    with np.errstate(all="ignore"):
+        if dtype.kind == "f" or np.can_cast(array.dtype, dtype):
+            try:
+                return array.astype(dtype)
+            except (OverflowError, TypeError):
+                raise wrong(type_, value, f"it does not fit {dtype}") from None
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        exact = array.astype(np.float64) if kind == "f" else array
+        kept = np.asarray((exact >= low) & (exact < high + 1) & (kind in "iu" or exact % 1 == 0), bool)
+        if not kept.all():
+            raise wrong(type_, value, f"a cast to {dtype} would change {array[~kept][0]}")
+        return array.astype(dtype)
