@@ -1,0 +1,451 @@
+"""Text to terms and types. docs/formats.md has the grammar."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rewriter.language.intrinsics import INTRINSICS, row_type
+from rewriter.language.limits import MAX_TYPE_DEPTH, LimitError
+from rewriter.language.terms import (
+    Block,
+    Call,
+    Intrinsic,
+    Lambda,
+    Literal,
+    Operation,
+    Reference,
+    Section,
+    Selection,
+    Struct,
+    Term,
+    call_intrinsic,
+)
+from rewriter.language.tokens import (
+    BOOLEANS,
+    END,
+    KEYWORDS,
+    NONES,
+    Cursor,
+    ParseError,
+    is_integer,
+    is_label,
+    is_name,
+    is_number,
+    is_string,
+    is_word,
+)
+from rewriter.language.traversal import Recursion, trampoline
+from rewriter.language.types import (
+    DTYPES,
+    FederatedType,
+    FunctionType,
+    Placement,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+)
+from rewriter.ops import OPS, Attribute
+
+# `float32[1000,1000](0.0)` is far larger than its text.
+MAX_CONSTANT_BYTES = 2**30
+
+
+def parse(text: str) -> Any:
+    """The term that `text` spells, or the type if it spells one. An error gives its line and column."""
+    if not isinstance(text, str):
+        raise TypeError(f"parse takes text in the notation, not {type(text).__name__}")
+    as_term = _Parser(text)
+    try:
+        return as_term.whole_term()
+    except ParseError:
+        as_type = _Parser(text)
+        try:
+            return as_type.whole_type()
+        except ParseError:
+            if as_type.blamed > as_term.blamed:
+                raise
+        raise
+
+
+def parse_term(text: str) -> Term:
+    return _Parser(text).whole_term()
+
+
+def parse_type(text: str) -> Type:
+    return _Parser(text).whole_type()
+
+
+class _Binder(NamedTuple):
+    """A name in scope. One that is bound without quotes hides an operation or intrinsic of the same name."""
+
+    reference: Reference
+    is_bare: bool
+
+
+class _Parser(Cursor):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.binders: dict[str, list[_Binder]] = defaultdict(list)
+        self.abbreviations: dict[str, list[Term]] = defaultdict(list)
+        self.constant_bytes = 0
+
+    def whole_term(self) -> Term:
+        with self._whole_text():
+            return trampoline(self._term())
+
+    def whole_type(self) -> Type:
+        with self._whole_text():
+            return self._type()
+
+    @contextmanager
+    def _whole_text(self) -> Iterator[None]:
+        try:
+            yield
+            self.expect(END)
+        except (TypeError, ValueError) as error:
+            kind = next((kind for kind in (TypeError, LimitError) if isinstance(error, kind)), ParseError)
+            raise kind(f"{self.location()}: {error}") from None
+
+    def _type(self, depth: int = 0) -> Type:
+        start = self.blamed = self.position
+        if depth >= MAX_TYPE_DEPTH:
+            raise LimitError(f"a type is nested more than {MAX_TYPE_DEPTH} deep")
+        type_: Type
+        if self.accept("<"):
+            fields: list[tuple[str | None, Type]] = []
+            while self.more(">", not fields):
+                fields.append((self.field_name(), self._type(depth + 1)))
+            self.blamed = start
+            type_ = StructType(fields)
+        elif self.accept("("):
+            parameter = None if self.peek() == "->" else self._type(depth + 1)
+            self.expect("->")
+            type_ = FunctionType(parameter, self._type(depth + 1))
+            self.expect(")")
+        elif self.accept("{"):
+            member = self._type(depth + 1)
+            self.expect("}")
+            self.expect("@")
+            type_ = FederatedType(member, self._placement(), all_equal=False)
+        else:
+            type_ = self._tensor_type()
+        while self.peek() in ("*", "@"):
+            type_ = SequenceType(type_) if self.take() == "*" else FederatedType(type_, self._placement(), True)
+        return type_
+
+    def _tensor_type(self) -> TensorType:
+        if self.peek() not in DTYPES:
+            raise self.unexpected("a type")
+        dtype = DTYPES[self.take()]
+        shape: list[int | None] = []
+        if self.accept("["):
+            while self.more("]", not shape):
+                shape.append(None if self.accept("?") else self.integer())
+        return TensorType(dtype, shape)
+
+    def _placement(self) -> Placement:
+        if self.peek() not in Placement.__members__:
+            raise self.unexpected("CLIENTS or SERVER")
+        return Placement[self.take()]
+
+    def _term(self, parameter_type: Type | None = None) -> Recursion[Term]:
+        """`parameter_type` is for a lambda whose text gives none."""
+        start, token = self.position, self.peek()
+        term: Term
+        if self.accept("<"):
+            fields = yield self._fields(">")
+            self.blamed = start
+            term = Struct(fields)
+        elif token == "(":
+            term = yield self._parenthesised(parameter_type)
+        elif self.accept("section"):
+            function = yield self._parenthesised(parameter_type)
+            self.blamed = start
+            term = Section(function)
+        elif self.peek(1) == "(" and token in OPS and not self._is_hidden(token):
+            term = yield self._operation()
+        elif self.peek(1) == "(" and token in INTRINSICS and not self._is_hidden(token):
+            self.position += 1
+            argument = yield self._argument(token)
+            self.blamed = start
+            term = call_intrinsic(token, *argument)
+        else:
+            term = self._atom()
+        while (token := self.peek()) in ("(", "[", "."):
+            if token == "(":
+                argument = yield self._argument()
+                self.blamed = start
+                term = Call(term, *argument)
+            elif self.take() == ".":
+                term = Selection(term, name=self.name())
+            else:
+                term = Selection(term, index=self.integer())
+                self.expect("]")
+        return term
+
+    def _is_hidden(self, word: str) -> bool:
+        return bool(self.binders.get(word)) and self.binders[word][-1].is_bare
+
+    def _atom(self) -> Term:
+        token = self.peek()
+        if is_label(token):
+            if not self.abbreviations[self.take()]:
+                raise ParseError(f"{token} is not defined here")
+            return self.abbreviations[token][-1]
+        if is_number(token) or token in BOOLEANS:
+            dtype = DTYPES["bool" if token in BOOLEANS else "int32" if is_integer(token) else "float32"]
+            return Literal(np.array(self._element(dtype), dtype))
+        if token in DTYPES and not self._is_hidden(token):
+            return self._literal()
+        if token == "foreign":
+            self.take()
+            raise ParseError("a foreign section is a Python function, and text holds only its name")
+        if not is_name(token) or token in KEYWORDS:
+            raise self.unexpected("a term")
+        name = self.name()
+        if self.binders[name]:
+            return self.binders[name][-1].reference
+        if self.peek() == "(":
+            raise ParseError(f"there is no operation, intrinsic or bound name {token}")
+        hint = f", and a string constant as str({token})" if is_string(token) else ""
+        raise ParseError(f"{token} is not bound; write it with its type, as ({token}:TYPE){hint}")
+
+    def _literal(self) -> Literal:
+        start, type_ = self.position, self._tensor_type()
+        shape = [size for size in type_.shape if size is not None]
+        self.expect("(")
+        values: list[Any] = []
+        while self.more(")", not values):
+            values.append(self._element(type_.dtype))
+        self.blamed, size = start, math.prod(shape)
+        if len(shape) != len(type_.shape):
+            raise TypeError(f"a constant has no unknown dimension, but its type is {type_}")
+        if len(values) not in (size, 1):
+            raise TypeError(f"{type_} takes {size} values, or one for all, but is given {len(values)}")
+        widest = 4 * max(map(len, values), default=1) if type_.dtype.kind == "U" else type_.dtype.itemsize
+        self.constant_bytes += size * max(widest, 1)
+        if self.constant_bytes > MAX_CONSTANT_BYTES:
+            raise LimitError(f"the constants take more than {MAX_CONSTANT_BYTES:,} bytes")
+        return Literal(np.broadcast_to(np.array(values, type_.dtype), size).reshape(shape))
+
+    def _element(self, dtype: np.dtype[Any]) -> bool | int | float | str:
+        token = self.peek()
+        if dtype.kind == "U" and is_string(token):
+            return self.name()
+        if dtype.kind == "b" and token in BOOLEANS:
+            return BOOLEANS[self.take()]
+        value: float
+        if dtype.kind in "iu" and is_integer(token):
+            value = self.integer()
+            fits = np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+        elif dtype.kind == "f" and is_number(token):
+            value = float(self.take())
+            with np.errstate(over="ignore"):
+                fits = token.endswith("inf") or not math.isinf(dtype.type(value))
+        else:
+            raise self.unexpected(f"a value of type {dtype.name}")
+        if not fits:
+            raise TypeError(f"{token} does not fit {dtype.name}; a wider constant is written as in int64(1)")
+        return value
+
+    def _operation(self) -> Recursion[Term]:
+        start, name = self.position, self.take()
+        self.expect("(")
+        operands: list[Term] = []
+        attributes: dict[str, Attribute] = {}
+        while self.more(")", not (operands or attributes)):
+            key = self.field_name()
+            if key is None:
+                operands.append((yield self._term()))
+            elif key in attributes:
+                raise ParseError(f"{key} is given twice")
+            else:
+                attributes[key] = self._attribute()
+        self.blamed = start
+        return Operation(name, *operands, **attributes)
+
+    def _attribute(self, depth: int = 0) -> Attribute:
+        token = self.peek()
+        if token in ("[", "("):
+            closing = "]" if self.take() == "[" else ")"
+            if depth >= MAX_TYPE_DEPTH:
+                raise LimitError(f"an attribute is nested more than {MAX_TYPE_DEPTH} deep")
+            items: list[Attribute] = []
+            while self.more(closing, not items):
+                items.append(self._attribute(depth + 1))
+            return tuple(items)
+        if token in BOOLEANS or token in (*NONES, "?"):
+            return BOOLEANS.get(self.take())
+        return self.name() if is_name(token) else self.integer()
+
+    def _argument(self, uri: str | None = None) -> Recursion[list[Term]]:
+        """A call's argument, if it has one. `f(a,b)` is short for `f(<a,b>)`."""
+        start = self.position
+        self.expect("(")
+        if uri in _PARAMETER_TYPES and self.peek() == "<" and self.peek(self._span()) == ")":
+            self.take()
+            fields = yield self._fields(">", uri)
+            self.expect(")")
+        else:
+            fields = yield self._fields(")", uri)
+            if len(fields) <= 1 and not any(name for name, _ in fields):
+                return [term for _, term in fields]
+        self.blamed = start
+        return [Struct(fields)]
+
+    def _fields(self, closing: str, uri: str | None = None) -> Recursion[list[tuple[str | None, Term]]]:
+        """Terms up to `closing`. Among the operands of `uri`, lambdas that give no type are read last."""
+        names: list[str | None] = []
+        terms: dict[int, Term] = {}
+        untyped: dict[int, int] = {}
+        while self.more(closing, not names):
+            index, lead = len(names), int(self.peek() == "section")
+            names.append(self.field_name())
+            if uri in _PARAMETER_TYPES and self._is_untyped_lambda(lead) and not self._is_called(lead):
+                untyped[index] = self.position
+                self.position += self._span(lead)
+            else:
+                terms[index] = yield self._term()
+        end = self.position
+        for index, self.position in untyped.items():
+            terms[index] = yield self._term(_parameter_type(str(uri), index, terms))
+        self.position = end
+        return [(name, terms[index]) for index, name in enumerate(names)]
+
+    def _is_untyped_lambda(self, ahead: int = 0) -> bool:
+        return self.peek(ahead) == "(" and is_name(self.peek(ahead + 1)) and self.peek(ahead + 2) == "->"
+
+    def _is_called(self, ahead: int = 0) -> bool:
+        return self.peek(self._span(ahead)) == "("
+
+    def _span(self, ahead: int = 0) -> int:
+        """How far ahead the token is that follows the bracket that opens `ahead`."""
+        opening = self.position + ahead
+        return self._closings.get(opening, opening) + 1 - self.position
+
+    @cached_property
+    def _closings(self) -> dict[int, int]:
+        closings, unclosed = {}, []
+        for position, token in enumerate(self.tokens):
+            if token in ("(", "<"):
+                unclosed.append(position)
+            elif token in (")", ">") and unclosed:
+                closings[unclosed.pop()] = position
+        return closings
+
+    def _parenthesised(self, parameter_type: Type | None) -> Recursion[Term]:
+        start = self.position
+        if self._is_untyped_lambda() and self._is_called():
+            return (yield self._call_of_untyped_lambda())
+        self.expect("(")
+        term: Term
+        if self.accept("let"):
+            term = yield self._let()
+        elif self.accept("->"):
+            term = Lambda(None, None, (yield self._term()))
+        elif self.peek(1) in (":", "->"):
+            token, name = self.peek(), self._variable()
+            type_ = self._type() if self.accept(":") else parameter_type
+            if type_ is None:
+                raise ParseError(f"nothing here gives the type of {token}; write ({token}:TYPE -> ...)")
+            if self.accept("->"):
+                term = yield self._lambda(_Binder(Reference(name, type_), is_word(token)))
+            else:
+                self.blamed = start
+                is_intrinsic = token in INTRINSICS and not self._is_hidden(token)
+                term = Intrinsic(name, type_) if is_intrinsic else Reference(name, type_)
+        else:
+            term = yield self._term()
+        self.expect(")")
+        return term
+
+    def _variable(self) -> str:
+        if self.peek() in KEYWORDS:
+            raise self.unexpected(f'a name, such as "{self.peek()}" in quotes')
+        return self.name()
+
+    def _lambda(self, binder: _Binder) -> Recursion[Term]:
+        start, name = self.position, binder.reference.name
+        self.binders[name].append(binder)
+        result = yield self._term()
+        self.binders[name].pop()
+        self.blamed = start
+        return Lambda(name, binder.reference.type_signature, result)
+
+    def _call_of_untyped_lambda(self) -> Recursion[Term]:
+        start = self.position
+        self.position += self._span()
+        argument = yield self._argument()
+        end, self.position = self.position, start + 1
+        token, name = self.peek(), self._variable()
+        if not argument:
+            raise TypeError(f"the lambda takes {token}, but is given no argument")
+        self.expect("->")
+        function = yield self._lambda(_Binder(Reference(name, argument[0].type_signature), is_word(token)))
+        self.expect(")")
+        self.position = end
+        return Call(function, *argument)
+
+    def _let(self) -> Recursion[Term]:
+        start = self.position - 1
+        bindings: list[tuple[str, Term]] = []
+        labels: list[str] = []
+        while self.more("in", not (bindings or labels)):
+            token = self.peek()
+            name = self.take() if is_label(token) else self._variable()
+            self.expect("=")
+            value = yield self._term()
+            if is_label(token):
+                labels.append(name)
+                self.abbreviations[name].append(value)
+            else:
+                bindings.append((name, value))
+                self.binders[name].append(_Binder(Reference(name, value.type_signature), is_word(token)))
+        result: Term = yield self._term()
+        for label in labels:
+            self.abbreviations[label].pop()
+        for name, _ in bindings:
+            self.binders[name].pop()
+        self.blamed = start
+        return result if labels and not bindings else Block(bindings, result)
+
+
+def _item(type_: Type) -> Type:
+    """The member of a placed value, or the element of a sequence."""
+    return type_.parts[0] if isinstance(type_, FederatedType | SequenceType) else type_
+
+
+# For each intrinsic that takes functions, and each of those by its position: its parameter, given the operands' types.
+_PARAMETER_TYPES: dict[str, dict[int, Callable[[dict[int, Type]], Type]]] = {
+    **dict.fromkeys(
+        ("federated_apply", "federated_map", "federated_map_all_equal", "sequence_map"),
+        {0: lambda types: _item(types[1])},  # noqa: RUF024
+    ),
+    **dict.fromkeys(
+        ("federated_select", "federated_secure_select"),
+        {3: lambda types: StructType([_item(types[2]), TensorType("int32")])},  # noqa: RUF024
+    ),
+    "federated_aggregate": {
+        2: lambda types: StructType([types[1], _item(types[0])]),
+        3: lambda types: StructType([types[1], types[1]]),
+        4: lambda types: types[1],
+    },
+    "sequence_reduce": {2: lambda types: StructType([types[1], _item(types[0])])},
+    "while_loop": {1: lambda types: types[0], 2: lambda types: types[0]},
+    "scan": {2: lambda types: StructType([types[1], row_type(types[0])])},
+}
+
+
+def _parameter_type(uri: str, index: int, operands: dict[int, Term]) -> Type | None:
+    try:
+        return _PARAMETER_TYPES[uri][index]({i: operand.type_signature for i, operand in operands.items()})
+    except KeyError:
+        return None
