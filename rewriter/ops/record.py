@@ -1,5 +1,7 @@
 """The record that holds all that is known of one tensor operation."""
 
+import enum
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -19,14 +21,26 @@ class Spec(NamedTuple):
     shape: Shape
 
 
+class Tolerance(enum.Enum):
+    """How far a float result of `batched` may be from that of `kernel`. Other results are always the same."""
+
+    EXACT = "the same bits, NaN payloads aside"
+    FUNCTION = "4 epsilons of the result, as NumPy picks a vector or a scalar routine by memory layout"
+    REORDERED = "n epsilons of the result on the operands' absolute values, for n roundings in another order"
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """A pure function from tensors to one tensor. Each callable takes the attributes as keywords.
 
-    infer(*specs)      the result's Spec, or a TypeError that says what is wrong
-    kernel(*arrays)    the meaning, for one participant; it never writes to an operand
-    batched(*arrays)   the same for many: every operand has one more leading axis, of their number or of 1 where they
-                       share it, and so has the result. None where the result's shape depends on the operands' values.
+    infer(*specs)              the result's Spec, or a TypeError that says what is wrong
+    kernel(*arrays)            the meaning, for one participant; it never writes to an operand, but may return a view
+    batched(*arrays)           the same for many: every operand has one more leading axis, of their number or of 1 where
+                               they share it, and so has the result. None where the result's shape depends on values.
+    batched_if_uniform(...)    for those: as `batched` if every participant's result has one shape, and else None
+    derivative(b, g, y, *xs)   from the cotangent `g` of the result `y`, those of the leading operands (None for zero),
+                               made with the `Builder` b. None where the result is piecewise constant.
+    export(b, y, *xs)          the result, whose Spec is `y`, made with the `OnnxBuilder` b
     """
 
     name: str
@@ -37,12 +51,37 @@ class Op:
     elementwise: bool = False
     # Whether `kernel` can raise on operands of known shape, as an index out of range does.
     can_fail: bool = False
+    # Whether `batched` takes `out=`, an array of the result's dtype and shape that may be one of the operands.
+    takes_out: bool = False
+    tolerance: Tolerance = Tolerance.EXACT
+    batched_if_uniform: Callable[..., Any] | None = None
+    derivative: Callable[..., Any] | None = None
+    export: Callable[..., Any] | None = None
+
+    @property
+    def shape_from_values(self) -> bool:
+        """Whether operands of one shape can give results of several."""
+        return self.batched is None
 
 
 OPS: dict[str, Op] = {}
 
 
-def define(op: Op) -> Op:
-    if OPS.setdefault(op.name, op) is not op:
-        raise ValueError(f"the operation {op.name} is defined twice")
-    return op
+def define(
+    name: str, infer: Callable[..., Spec], kernel: Callable[..., Any], batched: Callable[..., Any] | None, **facts: Any
+) -> Op:
+    """Adds an operation. The signature of `infer` declares its operands, and by keyword its attributes."""
+    if name in OPS:
+        raise ValueError(f"the operation {name} is defined twice")
+    signature = inspect.getfullargspec(infer)
+    most = len(signature.args)
+    fewest = most - len(signature.defaults or ())
+    wanted = f"{fewest} or more" if signature.varargs else f"{fewest} or {most}" if fewest < most else f"{most}"
+
+    def checked(*specs: Spec, **attributes: Attribute) -> Spec:
+        if len(specs) < fewest or (len(specs) > most and not signature.varargs):
+            raise TypeError(f"it takes {wanted} operand{'s' * (wanted != '1')}, but is given {len(specs)}")
+        return infer(*specs, **attributes)
+
+    OPS[name] = Op(name, checked, kernel, batched, tuple(signature.kwonlyargs), **facts)
+    return OPS[name]

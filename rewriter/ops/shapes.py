@@ -1,0 +1,271 @@
+"""Operations that read or change a tensor's shape."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rewriter.ops.batching import lift, on_next_axis, reduce_axes, uniform
+from rewriter.ops.checks import (
+    INT64,
+    NUMBER,
+    check_axis,
+    check_broadcasts_to,
+    check_integer,
+    check_sizes,
+    check_tuple,
+    common_dtype,
+    replace_axis,
+    same_size,
+    show,
+)
+from rewriter.ops.record import Array, Shape, Spec, Tolerance, define
+
+
+def _count(shape: Shape) -> int | None:
+    return 0 if 0 in shape else None if None in shape else math.prod(size or 0 for size in shape)
+
+
+def _completed(own: Shape, shape: tuple[int, ...], error: type[Exception]) -> tuple[Any, ...]:
+    """`shape` with its -1 worked out, if a tensor of the shape `own` can take it."""
+    count, given = _count(own), math.prod(size for size in shape if size != -1)
+    if -1 in shape:
+        fits = shape.count(-1) == 1 and given > 0 and (count or 0) % given == 0
+    else:
+        fits = count == given or (count is None and given % math.prod(size or 1 for size in own) == 0)
+    if not fits or min(shape, default=0) < -1:
+        raise error(f"a tensor of shape {show(own)} cannot be reshaped to {show(shape)}")
+    return tuple([size if size != -1 else count and count // given for size in shape])
+
+
+def _reshape_spec(x: Spec, *, shape: tuple[int, ...]) -> Spec:
+    check_tuple("shape", shape)
+    for size in shape:
+        check_integer("shape", size, -1)
+    return Spec(x.dtype, _completed(x.shape, shape, TypeError))
+
+
+def _reshape(x: Array, *, shape: tuple[int, ...]) -> Array:
+    return x.reshape(_completed(x.shape, shape, ValueError))
+
+
+def _reshape_batched(x: Array, *, shape: tuple[int, ...]) -> Array:
+    return x.reshape(len(x), *_completed(x.shape[1:], shape, ValueError))
+
+
+def _reshape_like_spec(x: Spec, like: Spec) -> Spec:
+    same_size("the numbers of elements", _count(x.shape), _count(like.shape))
+    return Spec(x.dtype, like.shape)
+
+
+def _sized_spec(x: Spec, *sizes: Spec) -> Spec:
+    check_sizes(sizes)
+    return Spec(x.dtype, (None,) * len(sizes))
+
+
+def _if_sizes_agree(batched: Callable[..., Array]) -> Callable[..., Array | None]:
+    return lambda x, *sizes: None if (shape := uniform(*sizes)) is None else batched(x, shape=tuple(shape))
+
+
+def _reshaped_back(b: Any, g: Any, y: Any, x: Any, *others: Any, **attributes: Any) -> list[Any]:
+    return [b.reshape_as(g, x)]
+
+
+define("reshape", _reshape_spec, _reshape, _reshape_batched, derivative=_reshaped_back)
+define(
+    "reshape_like",
+    _reshape_like_spec,
+    lambda x, like: _reshape(x, shape=like.shape),
+    lambda x, like: _reshape_batched(x, shape=like.shape[1:]),
+    derivative=_reshaped_back,
+)
+define(
+    "reshape_to",
+    _sized_spec,
+    lambda x, *sizes: _reshape(x, shape=tuple(map(int, sizes))),
+    None,
+    batched_if_uniform=_if_sizes_agree(_reshape_batched),
+    can_fail=True,
+    derivative=_reshaped_back,
+)
+
+
+def _expand_dims_spec(x: Spec, *, axis: int) -> Spec:
+    check_axis(axis, len(x.shape) + 1)
+    return Spec(x.dtype, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def _expand_dims(x: Array, *, axis: int) -> Array:
+    return x[(*(slice(None),) * axis, None)]
+
+
+define(
+    "expand_dims",
+    _expand_dims_spec,
+    _expand_dims,
+    on_next_axis(_expand_dims),
+    derivative=lambda b, g, y, x, axis: [b.squeeze(g, axis=axis)],
+)
+
+
+def _squeeze_spec(x: Spec, *, axis: int) -> Spec:
+    check_axis(axis, len(x.shape))
+    if x.shape[axis] not in (1, None):
+        raise TypeError(f"axis {axis} must have size 1, not {x.shape[axis]}")
+    return Spec(x.dtype, replace_axis(x.shape, axis))
+
+
+define(
+    "squeeze",
+    _squeeze_spec,
+    np.squeeze,
+    on_next_axis(np.squeeze),
+    derivative=lambda b, g, y, x, axis: [b.expand_dims(g, axis=axis)],
+)
+
+
+def _transpose_spec(x: Spec, *, axes: tuple[int, ...]) -> Spec:
+    check_tuple("axes", axes)
+    if any(type(axis) is not int for axis in axes) or sorted(axes) != list(range(len(x.shape))):
+        raise TypeError(f"`axes` must list each of the {len(x.shape)} axes once, not {axes}")
+    return Spec(x.dtype, tuple(x.shape[axis] for axis in axes))
+
+
+define(
+    "transpose",
+    _transpose_spec,
+    lambda x, axes: x.transpose(axes),
+    lambda x, axes: x.transpose(0, *[axis + 1 for axis in axes]),
+    derivative=lambda b, g, y, x, axes: [b.permute(g, np.argsort(axes).tolist())],
+)
+
+
+def _broadcast_to_spec(x: Spec, *, shape: tuple[int, ...]) -> Spec:
+    check_tuple("shape", shape)
+    for size in shape:
+        check_integer("shape", size, 0)
+    return _broadcast_like_spec(x, Spec(x.dtype, shape))
+
+
+def _broadcast_like_spec(x: Spec, like: Spec) -> Spec:
+    check_broadcasts_to(x.shape, like.shape)
+    return Spec(x.dtype, like.shape)
+
+
+def _broadcast(x: Array, *, shape: tuple[int, ...]) -> Array:
+    return x if x.shape == shape else np.broadcast_to(x, shape)
+
+
+def _broadcast_batched(x: Array, *, shape: tuple[int, ...]) -> Array:
+    return _broadcast(lift(x, len(shape) + 1), shape=(len(x), *shape))
+
+
+def _summed_back(b: Any, g: Any, y: Any, x: Any, *others: Any, **attributes: Any) -> list[Any]:
+    return [b.sum_as(g, x)]
+
+
+define("broadcast_to", _broadcast_to_spec, _broadcast, _broadcast_batched, derivative=_summed_back)
+define(
+    "broadcast_like",
+    _broadcast_like_spec,
+    lambda x, like: _broadcast(x, shape=like.shape),
+    lambda x, like: _broadcast_batched(x, shape=like.shape[1:]),
+    derivative=_summed_back,
+)
+define(
+    "broadcast_to_sizes",
+    lambda x, *sizes: _broadcast_like_spec(x, _sized_spec(x, *sizes)),
+    lambda x, *sizes: _broadcast(x, shape=tuple(map(int, sizes))),
+    None,
+    batched_if_uniform=_if_sizes_agree(_broadcast_batched),
+    can_fail=True,
+    derivative=_summed_back,
+)
+
+
+def _sum_like_spec(x: Spec, like: Spec) -> Spec:
+    check_broadcasts_to(like.shape, x.shape)
+    return Spec(common_dtype(NUMBER, x), like.shape)
+
+
+def _stretched_axes(shape: tuple[int, ...], like: tuple[int, ...]) -> tuple[int, ...]:
+    padded = (1,) * (len(shape) - len(like)) + like
+    if any(own not in (1, size) for own, size in zip(padded, shape)):
+        raise ValueError(f"the shape {show(like)} does not broadcast to {show(shape)}")
+    return tuple([axis for axis, size in enumerate(shape) if size != padded[axis]])
+
+
+def _sum_like(x: Array, like: Array) -> Any:
+    axes = _stretched_axes(x.shape, like.shape)
+    return (x.sum(axes, x.dtype) if axes else x).reshape(like.shape)
+
+
+def _sum_like_batched(x: Array, like: Array) -> Array:
+    axes = tuple([axis + 1 for axis in _stretched_axes(x.shape[1:], like.shape[1:])])
+    return (reduce_axes(np.add, x, axes) if axes else x).reshape(len(x), *like.shape[1:])
+
+
+define(
+    "sum_like",
+    _sum_like_spec,
+    _sum_like,
+    _sum_like_batched,
+    tolerance=Tolerance.REORDERED,
+    derivative=lambda b, g, y, x, like: [b.broadcast_as(g, x)],
+)
+
+
+def _dimension_spec(x: Spec, *, axis: int) -> Spec:
+    check_axis(axis, len(x.shape))
+    return Spec(INT64, ())
+
+
+define(
+    "dimension",
+    _dimension_spec,
+    lambda x, axis: np.array(x.shape[axis], INT64),
+    lambda x, axis: np.array([x.shape[axis + 1]], INT64),
+)
+
+
+def _check_fits(own: Shape, shape: Shape, error: type[Exception]) -> None:
+    if len(own) != len(shape) or any(a != b and None not in (a, b) for a, b in zip(own, shape)):
+        raise error(f"a tensor of shape {show(shape)} is wanted, not {show(own)}")
+
+
+def _ensure_shape_spec(x: Spec, *, shape: Shape) -> Spec:
+    check_tuple("shape", shape)
+    for size in shape:
+        if size is not None:
+            check_integer("shape", size, 0)
+    _check_fits(x.shape, shape, TypeError)
+    return Spec(x.dtype, shape)
+
+
+def _ensure_shape(x: Array, *, shape: Shape, skip: int = 0) -> Array:
+    _check_fits(x.shape[skip:], shape, ValueError)
+    return x
+
+
+define(
+    "ensure_shape",
+    _ensure_shape_spec,
+    _ensure_shape,
+    lambda x, shape: _ensure_shape(x, shape=shape, skip=1),
+    derivative=lambda b, g, y, x, shape: [g],
+)
+
+
+def _arange_spec(n: Spec) -> Spec:
+    check_sizes([n])
+    return Spec(INT64, (None,))
+
+
+define(
+    "arange",
+    _arange_spec,
+    lambda n: np.arange(int(n), dtype=INT64),
+    None,
+    batched_if_uniform=lambda n: None if uniform(n) is None else np.arange(int(n[0]), dtype=INT64)[None],
+)
