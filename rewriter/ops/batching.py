@@ -36,6 +36,11 @@ def on_next_axis(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, *, axis, **attributes: kernel(x, axis=axis + 1, **attributes)
 
 
+def for_one(batched: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel that goes with a batched form."""
+    return lambda *arrays, **attributes: batched(*[x[None] for x in arrays], **attributes)[0, ...]
+
+
 def uniform(*scalars: Array) -> list[int] | None:
     """The values of these integers, if every participant has the same."""
     return [int(x[0]) for x in scalars] if all(len(x) and (x == x[0]).all() for x in scalars) else None

@@ -1,0 +1,129 @@
+"""Sums of products over named axes. As in NumPy, an axis of size 1 broadcasts against others of its name."""
+
+import functools
+import math
+import re
+import string
+from typing import Any
+
+import numpy as np
+
+from rewriter.ops.batching import reduce_axes
+from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.checks import REAL, broadcast, common_dtype, same_size
+from rewriter.ops.linear_algebra import matmul_batched
+from rewriter.ops.record import Array, Spec, Tolerance, define
+
+_SUBSCRIPTS = re.compile(r"[a-zA-Z,]*->[a-zA-Z]*")
+
+# A batch of tensors, with a letter for each axis but the leading one.
+_Factor = tuple[Array, str]
+
+
+def _parse(subscripts: str) -> tuple[list[str], str]:
+    inputs, output = subscripts.split("->")
+    return inputs.split(","), output
+
+
+def _einsum_spec(first: Spec, *others: Spec, subscripts: str) -> Spec:
+    if not (isinstance(subscripts, str) and _SUBSCRIPTS.fullmatch(subscripts)):
+        raise TypeError(f"`subscripts` must be letters, commas and an arrow, as in 'ij,jk->ik', not {subscripts!r}")
+    (inputs, output), operands = _parse(subscripts), (first, *others)
+    if [len(word) for word in inputs] != [len(x.shape) for x in operands]:
+        raise TypeError(f"{subscripts!r} must have one word for each operand, and one letter for each of its axes")
+    sizes: dict[str, int | None] = {}
+    for word, x in zip(inputs, operands):
+        for letter in word:
+            size = same_size(f"the sizes of {letter!r}", *(n for name, n in zip(word, x.shape) if name == letter))
+            [sizes[letter]] = broadcast((sizes.get(letter, 1),), (size,))
+    if len(set(output) & set(sizes)) != len(output):
+        raise TypeError(f"each letter after the arrow of {subscripts!r} must stand there once, and also before it")
+    return Spec(common_dtype(REAL, *operands), tuple(sizes[letter] for letter in output))
+
+
+def _arranged(x: Array, word: str, *groups: str) -> Array:
+    """The batch with one axis for each group of letters."""
+    sizes = [math.prod([x.shape[1 + word.index(letter)] for letter in group]) for group in groups]
+    return x.transpose(0, *[1 + word.index(letter) for letter in "".join(groups)]).reshape(len(x), *sizes)
+
+
+def _alone(x: Array, word: str, needed: str) -> _Factor:
+    """Takes the diagonals of a factor, and sums away the letters that nothing else needs."""
+    while repeated := next((letter for letter in word if word.count(letter) > 1), None):
+        i, j = word.index(repeated), word.rindex(repeated)
+        if x.shape[1 + i] != x.shape[1 + j]:
+            raise ValueError(f"the sizes of {repeated!r} must agree, but are {x.shape[1 + i]} and {x.shape[1 + j]}")
+        x, word = x.diagonal(0, 1 + i, 1 + j), word[:i] + word[i + 1 : j] + word[j + 1 :] + repeated
+    axes = tuple([1 + i for i, letter in enumerate(word) if letter not in needed])
+    return reduce_axes(np.add, x, axes).squeeze(axes) if axes else x, "".join(filter(needed.__contains__, word))
+
+
+def _product(left: _Factor, right: _Factor, needed: str) -> _Factor:
+    (p, p_word), (q, q_word) = _alone(*left, needed + right[1]), _alone(*right, needed + left[1])
+    sizes = dict(zip(p_word, p.shape[1:]))
+    for letter, size in zip(q_word, q.shape[1:]):
+        sizes[letter] = sizes.get(letter, 1) if size == 1 else size
+    p, q = (np.broadcast_to(x, [len(x), *map(sizes.__getitem__, word)]) for x, word in ((p, p_word), (q, q_word)))
+    stacked = [letter for letter in p_word if letter in q_word and letter in needed]
+    summed = "".join(letter for letter in p_word if letter not in needed)
+    rows = "".join(letter for letter in p_word if letter not in q_word)
+    columns = "".join(letter for letter in q_word if letter not in p_word)
+    p, q = _arranged(p, p_word, *stacked, rows, summed), _arranged(q, q_word, *stacked, summed, columns)
+    result, word = p * q if p.shape[-1] == 1 else matmul_batched(p, q), "".join(stacked) + rows + columns
+    return result.reshape(len(result), *map(sizes.__getitem__, word)), word
+
+
+@functools.lru_cache(maxsize=1024)
+def _order(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> list[tuple[int, ...]]:
+    """Which factors to multiply at each step. The product joins the end of the list."""
+    if len(shapes) <= 2:
+        return [tuple(range(len(shapes)))]
+    return np.einsum_path(subscripts, *[np.broadcast_to(0, shape) for shape in shapes], optimize="greedy")[0][1:]
+
+
+def _einsum_batched(*operands: Array, subscripts: str) -> Any:
+    inputs, output = _parse(subscripts)
+    factors = list(zip(operands, inputs))
+    for step in _order(subscripts, tuple([x.shape[1:] for x in operands])):
+        product, *chosen = [factors[i] for i in step]
+        factors = [factor for i, factor in enumerate(factors) if i not in step]
+        while chosen:
+            product = _product(product, chosen.pop(), output + "".join(word for _, word in factors + chosen))
+        factors.append(product)
+    result = _arranged(*_alone(*factors[0], output), *output)
+    # Whether a zero came of a sum, which starts from +0.0, or of a bare product, must not show.
+    return result + 0 if result.dtype.kind == "f" else result
+
+
+def _einsum(*operands: Array, subscripts: str) -> Any:
+    return _einsum_batched(*[x[None] for x in operands], subscripts=subscripts)[0, ...]
+
+
+def _einsum_derivative(b: Builder, g: Symbol, y: Symbol, *operands: Symbol, subscripts: str) -> list[Symbol]:
+    inputs, output = _parse(subscripts)
+
+    def cotangent(i: int) -> Symbol:
+        x, word = operands[i], ""
+        factors = [(g, output), *(factor for j, factor in enumerate(zip(operands, inputs)) if j != i)]
+        for axis, letter in enumerate(inputs[i]):
+            if letter in word:
+                # A diagonal's cotangent is a product with the identity matrix.
+                twin = next(fresh for fresh in string.ascii_letters if fresh not in subscripts + word)
+                places = b.positions(x, axis)
+                factors.append((b.equal(b.along(places, 0, 2), places).astype(x.dtype), letter + twin))
+                letter = twin
+            word += letter
+        words = ",".join(each for _, each in factors)
+        present = "".join(filter(words.__contains__, word))
+        result = b.einsum(*(factor for factor, _ in factors), subscripts=f"{words}->{present}")
+        for axis, letter in enumerate(word):
+            result = result if letter in present else b.expand_dims(result, axis=axis)
+        sizes = zip(word, result.shape, x.shape)
+        if any(letter not in output and size in (1, None) and own != 1 for letter, size, own in sizes):
+            result = result + b.zeros_like(x)
+        return b.sum_as(result, x)
+
+    return [cotangent(i) for i in range(len(operands))]
+
+
+define("einsum", _einsum_spec, _einsum, _einsum_batched, tolerance=Tolerance.REORDERED, derivative=_einsum_derivative)

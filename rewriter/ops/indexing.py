@@ -1,0 +1,184 @@
+"""Reading and writing elements by index or by mask. A negative index counts from the end."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rewriter.ops.batching import batch_size, for_one, lift, spread
+from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.checks import (
+    ANY,
+    INTEGER,
+    NUMBER,
+    broadcast,
+    check_axis,
+    check_broadcasts_to,
+    check_kind,
+    check_rank,
+    common_dtype,
+    replace_axis,
+    same_size,
+)
+from rewriter.ops.record import Array, Spec, define
+
+
+def _places(indices: Array, size: int) -> Array:
+    """The indices, checked and counted from the start."""
+    low, high = (int(indices.min()), int(indices.max())) if indices.size else (0, -1)
+    if low < -size or high >= size:
+        raise IndexError(f"the index {low if low < -size else high} is out of range for an axis of {size}")
+    places = indices.astype(np.intp, copy=False)
+    return np.where(places < 0, places + size, places) if low < 0 else places
+
+
+def _offsets_along(shape: tuple[int, ...], indices: Array, axis: int) -> Array:
+    """Where in a flattened batch of this shape `take_along_axis` reads."""
+    others = replace_axis(shape, axis + 1, 1)
+    before, after = math.prod(shape[: axis + 1]), math.prod(shape[axis + 2 :])
+    places, starts = _places(indices, shape[axis + 1]), np.arange(before) * (shape[axis + 1] * after)
+    if after != 1:
+        places, starts = places * after, starts[:, None] + np.arange(after)
+    return np.asarray(starts.reshape(others) + places)
+
+
+def _offsets(shape: tuple[int, ...], indices: Array, axis: int) -> Array:
+    """Where in a flattened batch of this shape `take` reads."""
+    line = indices.reshape(len(indices), *replace_axis((1,) * (len(shape) - 1), axis, math.prod(indices.shape[1:])))
+    offsets = _offsets_along(shape, line, axis)
+    return offsets.reshape(replace_axis(offsets.shape, axis + 1, *indices.shape[1:]))
+
+
+def _take_spec(x: Spec, indices: Spec, *, axis: int) -> Spec:
+    check_kind("indices", indices, INTEGER)
+    check_axis(axis, len(x.shape))
+    return Spec(x.dtype, replace_axis(x.shape, axis, *indices.shape))
+
+
+def _take_batched(x: Array, indices: Array, *, axis: int) -> Array:
+    places = _places(indices, x.shape[axis + 1])
+    if len(indices) == 1:
+        return x.take(places[0], axis + 1)
+    if len(x) == 1:
+        return np.moveaxis(x[0].take(places, axis), axis, 0)
+    taken = np.moveaxis(x, axis + 1, 1)[lift(np.arange(len(x)), places.ndim), places]
+    return np.moveaxis(taken, range(1, places.ndim), range(axis + 1, axis + places.ndim))
+
+
+define(
+    "take",
+    _take_spec,
+    for_one(_take_batched),
+    _take_batched,
+    can_fail=True,
+    derivative=lambda b, g, y, x, indices, axis: [b.scatter_add(b.zeros_like(x), indices, g, axis=axis)],
+)
+
+
+def _take_along_spec(x: Spec, indices: Spec, *, axis: int) -> Spec:
+    check_kind("indices", indices, INTEGER)
+    check_axis(axis, len(x.shape))
+    check_rank("indices", indices, len(x.shape))
+    return Spec(x.dtype, broadcast(replace_axis(x.shape, axis, 1), indices.shape))
+
+
+def _take_along_batched(x: Array, indices: Array, *, axis: int) -> Array:
+    return x.reshape(-1).take(_offsets_along(x.shape, indices, axis))
+
+
+define(
+    "take_along_axis",
+    _take_along_spec,
+    for_one(_take_along_batched),
+    _take_along_batched,
+    can_fail=True,
+    derivative=lambda b, g, y, x, indices, axis: [b.scatter_add_along_axis(b.zeros_like(x), indices, g, axis=axis)],
+)
+
+
+def _define_scatter(
+    name: str,
+    kinds: str,
+    taken: Callable[..., Spec],
+    locate: Callable[[tuple[int, ...], Array, int], Array],
+    write: Callable[[Array, Array, Array], None],
+    **facts: Any,
+) -> None:
+    """Adds an operation that writes updates, in order, to the places of a copy of `x` that some `take` would read."""
+
+    def infer(x: Spec, indices: Spec, updates: Spec, *, axis: int) -> Spec:
+        check_broadcasts_to(updates.shape, taken(x, indices, axis=axis).shape)
+        return Spec(common_dtype(kinds, x, updates), x.shape)
+
+    def batched(x: Array, indices: Array, updates: Array, *, axis: int) -> Array:
+        result = np.array(spread(x, batch_size(x, indices, updates)), np.result_type(x, updates), order="C")
+        offsets = locate(result.shape, indices, axis)
+        write(result.reshape(-1), offsets.ravel(), np.broadcast_to(lift(updates, offsets.ndim), offsets.shape).ravel())
+        return result
+
+    define(name, infer, for_one(batched), batched, can_fail=True, **facts)
+
+
+def _scatter_add_derivative(
+    take: str, b: Builder, g: Symbol, y: Symbol, x: Symbol, indices: Symbol, updates: Symbol, *, axis: int
+) -> list[Symbol | None]:
+    return [g, None, b.sum_as(b.apply(take, g, indices, axis=axis), updates)]
+
+
+def _scatter_set_derivative(
+    b: Builder, g: Symbol, y: Symbol, x: Symbol, indices: Symbol, updates: Symbol, *, axis: int
+) -> list[Symbol | None]:
+    turns = b.reshape_as(b.positions(b.reshape(indices, shape=(-1,)), 0), indices)
+    last_turns = b.scatter_set(b.positions(x, axis), indices, turns, axis=0)
+    survives = b.equal(b.take(last_turns, indices, axis=0), turns)
+    for _ in range(axis + 1, x.ndim):
+        survives = b.expand_dims(survives, axis=survives.ndim)
+    kept = b.where(survives, b.take(g, indices, axis=axis), 0)
+    return [b.scatter_set(g, indices, 0, axis=axis), None, b.sum_as(kept, updates)]
+
+
+_define_scatter(
+    "scatter_add", NUMBER, _take_spec, _offsets, np.add.at, derivative=partial(_scatter_add_derivative, "take")
+)
+_define_scatter(
+    "scatter_add_along_axis",
+    NUMBER,
+    _take_along_spec,
+    _offsets_along,
+    np.add.at,
+    derivative=partial(_scatter_add_derivative, "take_along_axis"),
+)
+_define_scatter("scatter_set", ANY, _take_spec, _offsets, np.put, derivative=_scatter_set_derivative)
+
+
+def _compress_spec(x: Spec, mask: Spec, *, axis: int) -> Spec:
+    check_axis(axis, len(x.shape))
+    check_kind("mask", mask, "b")
+    check_rank("mask", mask, 1)
+    same_size("the lengths of the mask and the axis", mask.shape[0], x.shape[axis])
+    return Spec(x.dtype, replace_axis(x.shape, axis, None))
+
+
+def _compress_batched(x: Array, mask: Array, *, axis: int) -> Array | None:
+    if mask.shape[1] != x.shape[axis + 1]:
+        raise ValueError(f"a mask of {mask.shape[1]} does not fit an axis of {x.shape[axis + 1]}")
+    counts = mask.sum(1)
+    if not len(counts) or (counts != counts[0]).any():
+        return None
+    return _take_batched(x, mask.nonzero()[1].reshape(len(mask), counts[0]), axis=axis)
+
+
+def _compress_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, mask: Symbol, *, axis: int) -> list[Symbol]:
+    return [b.scatter_add(b.zeros_like(x), b.compress(b.positions(x, axis), mask, axis=0), g, axis=axis)]
+
+
+define(
+    "compress",
+    _compress_spec,
+    for_one(_compress_batched),
+    None,
+    batched_if_uniform=_compress_batched,
+    derivative=_compress_derivative,
+)

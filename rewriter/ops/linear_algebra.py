@@ -1,0 +1,74 @@
+"""Matrix products and linear systems."""
+
+from typing import Any
+
+import numpy as np
+
+from rewriter.ops.batching import align
+from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.checks import FLOAT, REAL, broadcast, check_rank, common_dtype, same_size
+from rewriter.ops.record import Array, Spec, Tolerance, define
+
+
+def _matmul_spec(p: Spec, q: Spec) -> Spec:
+    if not (p.shape and q.shape):
+        raise TypeError("it takes no scalars; multiply by those")
+    same_size("the contracted sizes", p.shape[-1], q.shape[-2:][0])
+    columns = q.shape[-1:] if len(q.shape) > 1 else ()
+    return Spec(common_dtype(REAL, p, q), (*broadcast(p.shape[:-2], q.shape[:-2]), *p.shape[-2:-1], *columns))
+
+
+def _times_shared(rows: Array, shared: Array) -> Any:
+    """One product for all participants, unless their rows would have to be copied together for it."""
+    if rows.ndim <= 2 or not (rows.flags.c_contiguous and rows.size):
+        return rows @ shared
+    return (rows.reshape(-1, rows.shape[-1]) @ shared).reshape(rows.shape[:-1] + shared.shape[1:])
+
+
+def matmul_batched(p: Array, q: Array) -> Any:
+    if len(q) == 1 and q.ndim <= 3:
+        return _times_shared(p, q[0])
+    if len(p) == 1 and p.ndim <= 3 and q.ndim == 2:
+        return q @ p[0].T
+    if p.ndim == 2:
+        return matmul_batched(p[:, None], q).squeeze(-2 if q.ndim > 2 else -1)
+    if q.ndim == 2:
+        return matmul_batched(p, q[..., None]).squeeze(-1)
+    return np.matmul(*align(p, q))
+
+
+def _transposed(b: Builder, x: Symbol) -> Symbol:
+    return b.move_axis(x, x.ndim - 1, x.ndim - 2)
+
+
+def _matmul_derivative(b: Builder, g: Symbol, y: Symbol, p: Symbol, q: Symbol) -> tuple[Symbol, Symbol]:
+    def summed(cotangent: Symbol, x: Symbol) -> Symbol:
+        return b.sum_as(cotangent, x) if max(p.ndim, q.ndim) > 2 else cotangent
+
+    if q.ndim == 1:
+        column = b.expand_dims(g, axis=g.ndim)
+        return column * q, g @ p if p.ndim == 2 else summed(column * p, q)
+    if p.ndim == 1:
+        row = b.expand_dims(g, axis=g.ndim - 1)
+        return q @ g if q.ndim == 2 else summed(row @ _transposed(b, q), p), b.expand_dims(p, axis=1) * row
+    return summed(g @ _transposed(b, q), p), summed(_transposed(b, p) @ g, q)
+
+
+define("matmul", _matmul_spec, np.matmul, matmul_batched, tolerance=Tolerance.REORDERED, derivative=_matmul_derivative)
+
+
+def _solve_spec(matrix: Spec, right: Spec) -> Spec:
+    if common_dtype(FLOAT, matrix, right) == np.float16:
+        raise TypeError("it takes float32 or float64 tensors, not float16")
+    check_rank("a", matrix, 2)
+    check_rank("b", right, 2)
+    size = same_size("the sides of `a` and the rows of `b`", *matrix.shape, right.shape[0])
+    return Spec(matrix.dtype, (size, right.shape[1]))
+
+
+def _solve_derivative(b: Builder, g: Symbol, y: Symbol, matrix: Symbol, right: Symbol) -> tuple[Symbol, Symbol]:
+    back = b.solve(_transposed(b, matrix), g)
+    return -back @ _transposed(b, y), back
+
+
+define("solve", _solve_spec, np.linalg.solve, np.linalg.solve, can_fail=True, derivative=_solve_derivative)

@@ -1,0 +1,42 @@
+"""Counter-based random bits: Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random numbers", 2011)."""
+
+from typing import Any
+
+import numpy as np
+
+from rewriter.ops.batching import for_one, lift
+from rewriter.ops.record import Array, Spec, define
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = 0x1BD11BDA
+
+
+def _threefry(key_high: Any, key_low: Any, counters: Any) -> Any:
+    """Works on arrays and on symbols alike. The first word of a pair is the high half of a uint64."""
+    keys = (key_high, key_low, key_high ^ key_low ^ _PARITY)
+    high, low = (counters >> 32).astype(np.uint32) + key_high, counters.astype(np.uint32) + key_low
+    for group in range(5):
+        for rotation in _ROTATIONS[group % 2]:
+            high += low
+            carried = low >> (32 - rotation)
+            low <<= rotation
+            low |= carried
+            low ^= high
+        high += keys[(group + 1) % 3]
+        low += keys[(group + 2) % 3] + (group + 1)
+    return (high.astype(np.uint64) << 32) | low.astype(np.uint64)
+
+
+def _random_bits_spec(key: Spec, counters: Spec) -> Spec:
+    if key != (np.uint32, (2,)):
+        raise TypeError("`key` must be uint32[2]")
+    if counters.dtype != np.uint64:
+        raise TypeError(f"`counters` must be uint64, not {counters.dtype.name}")
+    return counters
+
+
+def _random_bits_batched(key: Array, counters: Array) -> Any:
+    return _threefry(lift(key[:, 0], counters.ndim), lift(key[:, 1], counters.ndim), counters)
+
+
+define("random_bits", _random_bits_spec, for_one(_random_bits_batched), _random_bits_batched)

@@ -1,0 +1,148 @@
+"""Folds over axes, and running folds along one. The result has the operand's dtype, and -0.0 is below 0.0."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rewriter.ops.batching import on_next_axis, reduce_axes
+from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.checks import INT64, NUMBER, REAL, check_axis, check_tuple, common_dtype, replace_axis
+from rewriter.ops.record import Array, Spec, Tolerance, define
+
+_Axes = tuple[int, ...]
+_Reduce = Callable[[np.ufunc, Array, _Axes], Array]
+
+
+def _in_order(ufunc: np.ufunc, x: Array, axes: _Axes) -> Array:
+    return np.asarray(ufunc.reduce(np.asarray(x, order="C"), axes, x.dtype, keepdims=True))
+
+
+def _fold(reduce: _Reduce, ufunc: np.ufunc, x: Array, axes: _Axes, keepdims: bool) -> Array:
+    result = reduce(ufunc, x, axes)
+    if ufunc.identity is None and x.dtype.kind == "f" and (zero := result == 0).any():
+        # Where the extreme is a zero, the same extreme of the bits as signed integers has the sign that it should.
+        negative = reduce(ufunc, x.view(f"i{x.dtype.itemsize}"), axes) < 0
+        result = np.where(zero, np.where(negative, -0.0, 0.0).astype(x.dtype), result)
+    return result if keepdims else result.squeeze(axes)
+
+
+def _check_not_empty(x: Spec, axis: int) -> None:
+    if x.shape[axis] == 0:
+        raise TypeError(f"axis {axis} has no elements to choose from")
+
+
+def _define_fold(
+    name: str,
+    ufunc: np.ufunc,
+    kinds: str,
+    derivative: Callable[[Builder, Symbol, Symbol, Symbol, _Axes], Symbol] | None = None,
+    quickly: _Reduce = reduce_axes,
+    **facts: Any,
+) -> None:
+    """`derivative` is handed the result and its cotangent with their reduced axes kept."""
+
+    def infer(x: Spec, *, axes: _Axes, keepdims: bool) -> Spec:
+        check_tuple("axes", axes)
+        for axis in axes:
+            check_axis(axis, len(x.shape))
+            if ufunc.identity is None:
+                _check_not_empty(x, axis)
+        if list(axes) != sorted(set(axes)):
+            raise TypeError(f"`axes` must be sorted and distinct, not {axes}")
+        if type(keepdims) is not bool:
+            raise TypeError(f"`keepdims` must be a bool, not {keepdims!r}")
+        shape = [1 if i in axes else size for i, size in enumerate(x.shape) if keepdims or i not in axes]
+        return Spec(common_dtype(kinds, x), tuple(shape))
+
+    def cotangents(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axes: _Axes, keepdims: bool) -> list[Symbol]:
+        assert derivative is not None
+        for axis in () if keepdims else axes:
+            g, y = b.expand_dims(g, axis=axis), b.expand_dims(y, axis=axis)
+        return [derivative(b, g, y, x, axes)]
+
+    define(
+        name,
+        infer,
+        lambda x, axes, keepdims: _fold(_in_order, ufunc, x, axes, keepdims),
+        lambda x, axes, keepdims: _fold(quickly, ufunc, x, tuple([axis + 1 for axis in axes]), keepdims),
+        derivative=cotangents if derivative else None,
+        **facts,
+    )
+
+
+def _product_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, axes: _Axes) -> Symbol:
+    """Each element's slope is the product of those before it and those after it. Dividing would fail at a zero."""
+
+    def before(x: Symbol, axis: int) -> Symbol:
+        one = b.sum(b.slice(x, axis=axis, start=0, stop=0, step=1), axes=(axis,), keepdims=True) + 1
+        return b.slice(b.cumprod(b.concatenate(one, x, axis=axis), axis=axis), axis=axis, start=0, stop=-1, step=1)
+
+    for axis in axes:
+        g = g * before(x, axis) * b.flip(before(b.flip(x, axis), axis), axis)
+        x = b.prod(x, axes=(axis,), keepdims=True)
+    return g
+
+
+def _extreme_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, axes: _Axes) -> Symbol:
+    """Elements that tie share equally."""
+    chosen = b.equal(x, y).astype(x.dtype)
+    return g / b.sum(chosen, axes=axes, keepdims=True) * chosen
+
+
+_define_fold("sum", np.add, NUMBER, lambda b, g, y, x, axes: b.broadcast_as(g, x), tolerance=Tolerance.REORDERED)
+# In another order, a product could overflow where the kernel's does not.
+_define_fold("prod", np.multiply, NUMBER, _product_derivative, _in_order)
+_define_fold("max", np.maximum, REAL, _extreme_derivative)
+_define_fold("min", np.minimum, REAL, _extreme_derivative)
+_define_fold("any", np.logical_or, "b")
+_define_fold("all", np.logical_and, "b")
+
+
+def _position_spec(x: Spec, *, axis: int) -> Spec:
+    common_dtype(REAL, x)
+    check_axis(axis, len(x.shape))
+    _check_not_empty(x, axis)
+    return Spec(INT64, replace_axis(x.shape, axis))
+
+
+define("argmax", _position_spec, np.argmax, on_next_axis(np.argmax))
+define("argmin", _position_spec, np.argmin, on_next_axis(np.argmin))
+
+
+def _running_spec(x: Spec, *, axis: int) -> Spec:
+    check_axis(axis, len(x.shape))
+    return Spec(common_dtype(NUMBER, x), x.shape)
+
+
+def _running(ufunc: np.ufunc, x: Array, *, axis: int) -> Array:
+    return ufunc.accumulate(x, axis, x.dtype)
+
+
+def _sums_from_end(b: Builder, x: Symbol, axis: int) -> Symbol:
+    return b.flip(b.cumsum(b.flip(x, axis), axis=axis), axis)
+
+
+def _cumprod_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axis: int) -> list[Symbol]:
+    """Divides each product by its factor. The first two zeros are set apart, which keeps second derivatives right."""
+    zero = b.equal(x, 0)
+    count = b.cumsum(zero.astype(np.int64), axis=axis)
+    first, second = zero & b.equal(count, 1), zero & b.equal(count, 2)
+    rest = b.where(first | second, 1, x)
+    products = g * b.cumprod(rest, axis=axis)
+    by_first, by_second = (b.cumprod(b.where(place, x, 1), axis=axis) for place in (first, second))
+    elsewhere = _sums_from_end(b, g * y, axis) / b.where(zero, 1, x)
+    at_second = b.where(second, _sums_from_end(b, products * by_first, axis), elsewhere)
+    return [b.where(first, _sums_from_end(b, products * by_second, axis), at_second)]
+
+
+_cumsum, _cumprod = partial(_running, np.add), partial(_running, np.multiply)
+define(
+    "cumsum",
+    _running_spec,
+    _cumsum,
+    on_next_axis(_cumsum),
+    derivative=lambda b, g, y, x, axis: [_sums_from_end(b, g, axis)],
+)
+define("cumprod", _running_spec, _cumprod, on_next_axis(_cumprod), derivative=_cumprod_derivative)

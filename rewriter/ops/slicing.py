@@ -1,0 +1,132 @@
+"""Cutting and joining tensors along an axis."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from rewriter.ops.batching import batch_size, on_next_axis, spread
+from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.checks import ANY, check_axis, check_integer, check_tuple, common_dtype, replace_axis, same_size
+from rewriter.ops.record import Array, Spec, define
+
+_Widths = tuple[tuple[int, int], ...]
+
+# Up to this size, adding shifted copies undoes `windows` faster than scattering does.
+_SHORT_WINDOW = 8
+
+
+def _slice_spec(x: Spec, *, axis: int, start: int | None, stop: int | None, step: int) -> Spec:
+    check_axis(axis, len(x.shape))
+    check_integer("start", 0 if start is None else start)
+    check_integer("stop", 0 if stop is None else stop)
+    check_integer("step", step)
+    if step == 0:
+        raise TypeError("`step` cannot be 0")
+    size = x.shape[axis]
+    return Spec(x.dtype, replace_axis(x.shape, axis, size and len(range(size)[start:stop:step])))
+
+
+def _slice(x: Array, *, axis: int, start: int | None, stop: int | None, step: int) -> Array:
+    return x[(*(slice(None),) * axis, slice(start, stop, step))]
+
+
+def _pad_axis(b: Builder, x: Symbol, axis: int, before: int, after: int) -> Symbol:
+    return b.pad(x, widths=replace_axis(((0, 0),) * x.ndim, axis, (before, after))) if before or after else x
+
+
+def _slice_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axis: int, **bounds: Any) -> list[Symbol]:
+    size = x.shape[axis]
+    if size is not None and bounds["step"] == 1:
+        kept = range(size)[bounds["start"] : bounds["stop"]]
+        return [_pad_axis(b, g, axis, kept.start, size - kept.start - len(kept))]
+    return [b.scatter_add(b.zeros_like(x), b.slice(b.positions(x, axis), axis=0, **bounds), g, axis=axis)]
+
+
+define("slice", _slice_spec, _slice, on_next_axis(_slice), derivative=_slice_derivative)
+
+
+def _concatenate_spec(first: Spec, *others: Spec, axis: int) -> Spec:
+    parts = (first, *others)
+    if any(len(x.shape) != len(first.shape) for x in others):
+        raise TypeError("its operands must have one rank")
+    check_axis(axis, len(first.shape))
+    shape = [
+        same_size(f"the sizes on axis {i}", *sizes) if i != axis else None if None in sizes else sum(sizes)
+        for i, sizes in enumerate(zip(*(x.shape for x in parts)))
+    ]
+    return Spec(common_dtype(ANY, *parts), tuple(shape))
+
+
+def _concatenate_batched(*parts: Array, axis: int) -> Array:
+    size = batch_size(*parts)
+    return np.concatenate([spread(x, size) for x in parts], axis + 1)
+
+
+def _concatenate_derivative(b: Builder, g: Symbol, y: Symbol, *parts: Symbol, axis: int) -> list[Symbol]:
+    sizes = [size for x in parts if (size := x.shape[axis]) is not None]
+    if len(sizes) == len(parts):
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [b.slice(g, axis=axis, start=start, stop=stop, step=1) for start, stop in bounds]
+    starts = itertools.accumulate((b.size(x, axis) for x in parts), initial=b.constant(0))
+    return [b.take(g, b.positions(x, axis) + start, axis=axis) for x, start in zip(parts, starts)]
+
+
+define(
+    "concatenate",
+    _concatenate_spec,
+    lambda *parts, axis: np.concatenate(parts, axis),
+    _concatenate_batched,
+    derivative=_concatenate_derivative,
+)
+
+
+def _pad_spec(x: Spec, *, widths: _Widths) -> Spec:
+    check_tuple("widths", widths)
+    if len(widths) != len(x.shape) or any(type(pair) is not tuple or len(pair) != 2 for pair in widths):
+        raise TypeError(f"`widths` must hold a (before, after) pair for each of the {len(x.shape)} axes, not {widths}")
+    for width in itertools.chain(*widths):
+        check_integer("widths", width, 0)
+    return Spec(x.dtype, tuple(None if size is None else size + sum(pair) for size, pair in zip(x.shape, widths)))
+
+
+def _pad(x: Array, *, widths: _Widths) -> Array:
+    result = np.zeros([size + sum(pair) for size, pair in zip(x.shape, widths)], x.dtype)
+    result[tuple([slice(before, before + size) for size, (before, _) in zip(x.shape, widths)])] = x
+    return result
+
+
+def _pad_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, widths: _Widths) -> list[Symbol]:
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            size = g.shape[axis]
+            g = b.slice(g, axis=axis, start=before, stop=(-after or None) if size is None else size - after, step=1)
+    return [g]
+
+
+define("pad", _pad_spec, _pad, lambda x, widths: _pad(x, widths=((0, 0), *widths)), derivative=_pad_derivative)
+
+
+def _windows_spec(x: Spec, *, axis: int, size: int) -> Spec:
+    check_axis(axis, len(x.shape))
+    check_integer("size", size, 1)
+    length = x.shape[axis]
+    if length is not None and length < size:
+        raise TypeError(f"a window of {size} does not fit an axis of {length}")
+    return Spec(x.dtype, (*replace_axis(x.shape, axis, length and length - size + 1), size))
+
+
+def _windows(x: Array, *, axis: int, size: int) -> Array:
+    return np.lib.stride_tricks.sliding_window_view(x, size, axis)
+
+
+def _windows_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axis: int, size: int) -> list[Symbol]:
+    if size > _SHORT_WINDOW:
+        places = b.windows(b.positions(x, axis), axis=0, size=size)
+        return [b.scatter_add(b.zeros_like(x), places, b.move_axis(g, x.ndim, axis + 1), axis=axis)]
+    columns = [b.squeeze(b.slice(g, axis=x.ndim, start=i, stop=i + 1, step=1), axis=x.ndim) for i in range(size)]
+    first, *others = [_pad_axis(b, column, axis, i, size - 1 - i) for i, column in enumerate(columns)]
+    return [sum(others, first)]
+
+
+define("windows", _windows_spec, _windows, on_next_axis(_windows), derivative=_windows_derivative)
