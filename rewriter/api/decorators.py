@@ -1,0 +1,88 @@
+"""The decorators that turn Python functions into computations."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rewriter.api.computation import Computation
+from rewriter.language.types import FunctionType, Type, to_type
+from rewriter.tracing.frames import current_frame, is_tracing, open_frame
+from rewriter.tracing.functions import Polymorphic, sealed, trace
+from rewriter.tracing.locations import at_caller
+from rewriter.tracing.signatures import declared_parameter, name_of, signature_of
+from rewriter.tracing.values import HOMES, Typed, to_typed
+
+
+def federated_computation(*types: Any) -> Any:
+    """Traces a function that may use placed values and intrinsics, given one type for each of its parameters.
+
+    Use it as `@federated_computation(*types)` or as `federated_computation(fn, *types)`. A function that has
+    parameters but is given no types is traced later, at the types that it meets.
+    """
+    return _decorator(types, is_local=False)
+
+
+def local_computation(*types: Any) -> Any:
+    """Traces local work, written in NumPy, into a section. It takes its arguments as `federated_computation` does."""
+    return _decorator(types, is_local=True)
+
+
+class PolymorphicComputation(Polymorphic):
+    """A computation with no types of its own. Each call traces it at its arguments' types, unless one has before."""
+
+    def __init__(self, function: Callable[..., Any], is_local: bool) -> None:
+        super().__init__(function, is_local)
+        self.name, self.__doc__ = name_of(function), function.__doc__
+        self._computations: dict[int, Computation] = {}
+
+    def __call__(self, /, *args: Any, num_clients: int | None = None, **kwargs: Any) -> Any:
+        argument, by_field = self.argument(args, kwargs)
+        if by_field and argument is None:
+            parameter = None
+        else:
+            with open_frame(None, is_local=False):
+                parameter = to_typed(argument).type
+        traced = self.at(parameter, by_field)
+        computation = self._computations.get(id(traced)) or _computation(traced, self.function)
+        if not traced.term.free:
+            self._computations[id(traced)] = computation
+        arguments = () if parameter is None else (argument,)
+        return computation(*arguments, num_clients=num_clients)
+
+    def __repr__(self) -> str:
+        return f"<Computation {self.name}, whose types are not given>"
+
+
+def _decorator(arguments: tuple[Any, ...], is_local: bool) -> Any:
+    if arguments and callable(arguments[0]) and not isinstance(arguments[0], type):
+        return _decorator(arguments[1:], is_local)(arguments[0])
+    try:
+        types = [to_type(spec) for spec in arguments if spec is not None or len(arguments) > 1]
+    except TypeError as error:
+        raise at_caller(error) from None
+    return lambda function: _decorate(function, types, is_local)
+
+
+def _decorate(function: Any, types: list[Type], is_local: bool) -> Any:
+    if isinstance(function, Polymorphic):
+        function = function.function
+    try:
+        if not callable(function):
+            raise TypeError(f"a computation is made from a function, not from {function!r}")
+        if not types and isinstance(function, Computation):
+            return function
+        if not types and signature_of(function).parameters:
+            return PolymorphicComputation(function, is_local)
+        parameter = declared_parameter(function, types)
+    except TypeError as error:
+        raise at_caller(error) from None
+    traced = trace(function, parameter, is_local=is_local, by_field=len(types) > 1)
+    return _computation(sealed(traced) if is_local else traced, function)
+
+
+def _computation(traced: Typed, function: Any) -> Computation:
+    assert isinstance(traced.type, FunctionType)
+    computation = Computation(traced.term, traced.type, name_of(function))
+    computation.__doc__ = function.__doc__
+    if is_tracing():
+        HOMES[computation] = current_frame()
+    return computation

@@ -1,0 +1,349 @@
+"""Tracing a function, calling a traced one, and making an argument fit its parameter. Each needs the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rewriter.language.containers import Fields
+from rewriter.language.program import Program
+from rewriter.language.terms import Call, Lambda, Literal, Reference, Section, Struct, Term
+from rewriter.language.types import (
+    SERVER,
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    leaves,
+)
+from rewriter.tracing.frames import is_tracing, names_in_scope, open_frame
+from rewriter.tracing.locations import at_caller, at_definition, at_origin
+from rewriter.tracing.purity import without_global_draws
+from rewriter.tracing.signatures import name_of, positional_names, signature_of, spread
+from rewriter.tracing.tensors import Tensor, cast, is_weak, kind_order
+from rewriter.tracing.values import (
+    Typed,
+    Value,
+    intrinsic,
+    leaves_of,
+    open_container,
+    select,
+    struct_in,
+    to_python,
+    to_typed,
+)
+
+
+def trace(
+    function: Any,
+    parameter: Type | None,
+    *,
+    is_local: bool = True,
+    by_field: bool = False,
+    weak: Iterable[bool] = (),
+    finish: Callable[[Any], Typed] = to_typed,
+) -> Typed:
+    """The lambda that a Python function stands for. `finish` makes the body from what the function returned.
+
+    `by_field` is as in `spread`, and `weak` as in `to_python`.
+    """
+    if isinstance(function, Polymorphic):
+        function = function.function
+    elif isinstance(function, Program | Value):
+        function = _calling(function)
+    signature = signature_of(function)
+    try:
+        if is_local and parameter is not None and parameter.has_placement:
+            raise TypeError(
+                f"local work has no placements, but {name_of(function)} is given {parameter}; "
+                "apply it with rw.federated_map, or make it a federated_computation"
+            )
+        keywords = spread(function, signature, parameter, by_field)
+    except TypeError as error:
+        raise at_caller(error) from None
+    name = "arg" if keywords is not None else next(iter(positional_names(signature)), "arg")
+
+    def run() -> Typed:
+        with open_frame(parameter and name, is_local=is_local) as frame:
+            arguments: list[tuple[str | None, Any]] = []
+            if parameter is not None and frame.parameter is not None:
+                whole = Typed(Reference(frame.parameter, parameter), parameter)
+                arguments = (
+                    [(None, to_python(whole, weak))] if keywords is None else [*zip(keywords, _fields(whole, weak))]
+                )
+            result = _run_users_code(function, arguments)
+            try:
+                if result is None:
+                    raise TypeError(f"{name_of(function)} returns None; a traced function must return its result")
+                body = finish(result)
+                if is_local and body.type.has_placement:
+                    raise TypeError(f"local work has no placements, but {name_of(function)} returns {body.type}")
+            except TypeError as error:
+                raise at_definition(error, function) from None
+            return Typed(Lambda(frame.parameter, parameter, body.term), FunctionType(parameter, body.type))
+
+    return run() if is_tracing() else without_global_draws(run)
+
+
+def sealed(function: Typed) -> Typed:
+    """Local work as a section, unless it is a closure."""
+    term = function.term
+    if isinstance(term, Lambda) and not term.free and all(part.is_local_data for part in function.type.parts):
+        return Typed(Section(term), function.type)
+    return function
+
+
+class Polymorphic:
+    """A computation whose types were not given. It is traced at the types that it meets."""
+
+    def __init__(self, function: Callable[..., Any], is_local: bool) -> None:
+        self.function, self.is_local = function, is_local
+        self._traced: dict[tuple[Any, ...], tuple[Type | None, Typed]] = {}
+
+    def at(self, parameter: Type | None, by_field: bool = False) -> Typed:
+        # Types that are equal may differ in their containers, and the names in scope decide those that a trace picks.
+        key = (id(parameter), by_field, names_in_scope())
+        if key in self._traced:
+            return self._traced[key][1]
+        traced = trace(self.function, parameter, is_local=self.is_local, by_field=by_field)
+        traced = sealed(traced) if self.is_local else traced
+        if not traced.term.free:
+            self._traced[key] = parameter, traced
+        return traced
+
+    def argument(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, bool]:
+        """The arguments of a call as one value, and whether that is a struct of them."""
+        signature = signature_of(self.function)
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise at_caller(TypeError(f"{name_of(self.function)}{signature}: {error}")) from None
+        args, kwargs, names = bound.args, bound.kwargs, positional_names(signature)
+        if len(args) == 1 and not kwargs and names:
+            return args[0], False
+        labels = names[: len(args)] if len(args) <= len(names) else [None] * len(args)
+        return Fields([*args, *kwargs.values()], (*labels, *kwargs)) if args or kwargs else None, True
+
+
+def as_function(
+    name: str, function: Any, parameter: Type | None, *, by_field: bool = False, weak: Sequence[bool] = ()
+) -> Typed:
+    """Whatever was given as the operand `name`, as local work that accepts `parameter`."""
+    check_callable(name, function)
+    if isinstance(function, Polymorphic) and not any(weak):
+        return function.at(parameter, by_field)
+    if not isinstance(function, Program | Value):
+        return sealed(trace(function, parameter, by_field=by_field, weak=weak))
+    given = to_typed(function)
+    if FunctionType(parameter, given.type.parts[-1]).is_assignable_from(given.type):
+        return given
+    try:
+        return trace(function, parameter, weak=weak)
+    except TypeError:
+        raise TypeError(f"`{name}` must be a function of {parameter or 'no argument'}, but is {given.type}") from None
+
+
+def check_callable(name: str, function: Any) -> None:
+    if isinstance(function, Program):
+        return
+    if not callable(function) or (
+        isinstance(function, Value) and not isinstance(function.type_signature, FunctionType)
+    ):
+        raise TypeError(f"`{name}` must be a function, but is {describe(function)}")
+
+
+def is_traced_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a call of a computation is to be recorded rather than run."""
+    return is_tracing() or any(isinstance(value, Tensor | Value) for value in (*args, *kwargs.values()))
+
+
+def call(function: Program | Value, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Records a call, and gives its traced result."""
+    if not is_tracing():
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Tensor | Value):
+                to_typed(value)
+    callee, label = to_typed(function), function.name if isinstance(function, Program) else "a function"
+    assert isinstance(callee.type, FunctionType)
+    try:
+        argument = _bind(callee, args, kwargs)
+    except TypeError as error:
+        raise TypeError(f"{label}: {error}") from None
+    return to_python(Typed(Call(callee.term, argument), callee.type.result))
+
+
+def conform(name: str, value: Any, wanted: Type) -> Term:
+    """The term for `value` where `wanted` is wanted.
+
+    Python scalars take its dtypes, dicts bind by name, structs of placed values are zipped, and functions are traced.
+    """
+    if isinstance(value, Value | Program):
+        given = to_typed(value)
+        if wanted.is_assignable_from(given.type):
+            return given.term
+    term: Term | None = None
+    if isinstance(wanted, TensorType):
+        term = _conform_tensor(value, wanted)
+    elif isinstance(wanted, StructType):
+        fields = fields_for(name, value, wanted)
+        paths = [field_path(name, wanted, i) for i in range(len(wanted))]
+        term = Struct(zip(wanted.names, map(conform, paths, fields, wanted)))
+    elif isinstance(wanted, FunctionType) and callable(value) and not isinstance(value, Program | Value):
+        is_local, result = not wanted.has_placement, wanted.result
+        term = trace(value, wanted.parameter, is_local=is_local, finish=conformed_to(f"{name}'s result", result)).term
+    elif isinstance(wanted, FederatedType | SequenceType):
+        term = _conform_members(name, value, wanted)
+    if term is None or not wanted.is_assignable_from(term.type_signature):
+        raise mismatch(name, wanted, value)
+    return term
+
+
+def conformed_to(name: str, wanted: Type) -> Callable[[Any], Typed]:
+    return lambda value: Typed(conform(name, value, wanted), wanted)
+
+
+def fields_for(name: str, value: Any, wanted: StructType) -> Sequence[Any]:
+    """The fields of `value`, in the order of `wanted`. Those with names bind by name."""
+    if isinstance(value, Value) and (struct := struct_in(value.type_signature)):
+        value = Fields(value, struct.names)
+    opened = open_container(value)
+    if opened is not None and len(opened.names) == len(wanted):
+        if all(given is None or given == label for given, label in zip(opened.names, wanted.names)):
+            return opened.values
+        if None not in opened.names and set(opened.names) == set(wanted.names):
+            by_name = dict(zip(opened.names, opened.values))
+            return [by_name[label] for label in wanted.names]
+    raise mismatch(name, wanted, value)
+
+
+def field_path(name: str, struct: StructType, index: int) -> str:
+    label = struct.names[index]
+    return f"{name or 'arg'}[{index}]" if label is None else f"{name}.{label}" if name else label
+
+
+def mismatch(name: str, wanted: object, value: Any) -> TypeError:
+    given = describe(value)
+    advice = ""
+    if (
+        isinstance(wanted, Type)
+        and wanted.is_local_data
+        and isinstance(value, Value)
+        and value.type_signature.has_placement
+    ):
+        advice = "; apply local work to a placed value with rw.federated_map"
+    elif isinstance(wanted, FederatedType) and "@" not in given:
+        advice = "; place it with rw.federated_value"
+    return TypeError(f"`{name or 'arg'}` must be {wanted}, but is {given}{advice}")
+
+
+def describe(value: Any) -> str:
+    """The type of `value` if it has one, for a message."""
+    if isinstance(value, Tensor | Value | Program):
+        return str(value.type_signature)
+    try:
+        with open_frame(None, is_local=False):
+            return str(to_typed(value).type)
+    except TypeError:
+        return repr(value)
+
+
+def zipped(name: str, value: Any, all_equal: bool = False) -> Typed:
+    """A placed value as it is, or a struct of values at one placement as one value there."""
+    given = to_typed(value)
+    if not isinstance(given.type, StructType) or not given.type.has_placement:
+        return given
+    placements = {getattr(leaf, "placement", None) for leaf in leaves(given.type)}
+    if len(placements) > 1:
+        raise TypeError(
+            f"`{name}` must have all its fields at one placement, but is {given.type}; bring a value to the clients "
+            "with rw.federated_broadcast, or place a constant with rw.federated_value"
+        )
+    where = "at_server" if placements == {SERVER} else "all_equal" if all_equal else "at_clients"
+    return intrinsic(f"federated_zip_{where}", given)
+
+
+def mapped(function: Typed, value: Typed, all_equal: bool = False) -> Typed:
+    """`function` applied to each member of a placed value, or to each element of a sequence."""
+    if not isinstance(value.type, FederatedType):
+        return intrinsic("sequence_map", function, value)
+    if value.type.placement is SERVER:
+        return intrinsic("federated_apply", function, value)
+    return intrinsic("federated_map_all_equal" if all_equal else "federated_map", function, value)
+
+
+def _conform_tensor(value: Any, wanted: TensorType) -> Term | None:
+    if is_weak(value):
+        fits = wanted.dtype.kind != "U" and kind_order(value) <= kind_order(wanted.dtype)
+        try:
+            return cast(value, wanted.dtype).term if fits else None
+        except OverflowError:
+            return None
+    if isinstance(value, list | tuple) and all(type(leaf) in (bool, int, float, str) for leaf in leaves_of(value)):
+        try:
+            return Literal(value, wanted)
+        except (TypeError, ValueError):
+            return None
+    return to_typed(value).term if isinstance(value, Tensor | np.ndarray | np.generic | str) else None
+
+
+def _conform_members(name: str, value: Any, wanted: FederatedType | SequenceType) -> Term | None:
+    if not isinstance(value, Value) and not any(isinstance(leaf, Value) for leaf in leaves_of(value)):
+        return None
+    all_equal = isinstance(wanted, FederatedType) and wanted.all_equal
+    given = zipped(name, value, all_equal)
+    if wanted.is_assignable_from(given.type) or type(given.type) is not type(wanted):
+        return given.term
+    try:
+        reorder = trace(lambda x: x, given.type.parts[0], finish=conformed_to(name, wanted.parts[0]))
+        return mapped(reorder, given, all_equal).term
+    except TypeError:
+        return None
+
+
+def _bind(callee: Typed, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Term | None:
+    assert isinstance(callee.type, FunctionType)
+    parameter = callee.type.parameter
+    if parameter is None:
+        if args or kwargs:
+            raise TypeError(f"it takes no argument, but is given {len(args) + len(kwargs)}")
+        return None
+    inner = callee.term.function if isinstance(callee.term, Section) else callee.term
+    name = getattr(inner, "parameter_name", "arg")
+    struct = parameter if isinstance(parameter, StructType) else None
+    if not args and list(kwargs) == [name] and not (struct and name in struct.names):
+        args, kwargs = [kwargs[name]], {}
+    if len(args) == 1 and not kwargs:
+        try:
+            return conform("" if struct and name == "arg" else name, args[0], parameter)
+        except TypeError:
+            if not struct or len(struct) != 1:
+                raise
+    if struct is None or len(args) + len(kwargs) != len(struct) or set(kwargs) != set(struct.names[len(args) :]):
+        given = Fields([*args, *kwargs.values()], (*[None] * len(args), *kwargs))
+        raise TypeError(f"it takes {parameter}, but is given {describe(given) if given else 'no argument'}")
+    return conform("", [*args, *[kwargs[str(label)] for label in struct.names[len(args) :]]], struct)
+
+
+def _fields(whole: Typed, weak: Iterable[bool]) -> list[Any]:
+    flags = iter(weak)
+    return [to_python(select(whole, i), flags) for i in range(len(whole.type.parts))]
+
+
+def _calling(function: Program | Value) -> Callable[..., Any]:
+    return lambda *args: call(function, args, {})
+
+
+def _run_users_code(function: Any, arguments: list[tuple[str | None, Any]]) -> Any:
+    try:
+        positional = [value for keyword, value in arguments if keyword is None]
+        return function(*positional, **{keyword: value for keyword, value in arguments if keyword is not None})
+    except Exception as error:
+        at_origin(error)
+        raise
+
+
+Value._call = call

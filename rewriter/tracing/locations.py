@@ -1,0 +1,52 @@
+"""Puts the user's own line into the message of an error."""
+
+import linecache
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, TypeVar
+
+_Error = TypeVar("_Error", bound=Exception)
+
+_MARK = "\n  at "
+
+
+def is_ours(frame: FrameType) -> bool:
+    """Whether `frame` runs this package or what it dispatches through."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("rewriter", "numpy", "contextlib")
+
+
+def at_line(error: _Error, file: str, line: int) -> _Error:
+    if len(error.args) == 1 and isinstance(error.args[0], str) and _MARK not in error.args[0]:
+        source = linecache.getline(file, line).strip()
+        error.args = (f"{error.args[0]}{_MARK}{file}:{line}{source and ': '}{source}",)
+    return error
+
+
+def at_caller(error: _Error) -> _Error:
+    """For an error about to be raised."""
+    return _at_first_of(error, traceback.walk_stack(sys._getframe()))
+
+
+def at_origin(error: _Error) -> _Error:
+    """For an error that has been caught. Those that the user's code raised itself are left alone."""
+    path = list(traceback.walk_tb(error.__traceback__))
+    if isinstance(error, TypeError | ValueError | IndexError | OverflowError) and is_ours(path[-1][0]):
+        return _at_first_of(error, reversed(path))
+    return error
+
+
+def at_definition(error: _Error, function: Any) -> _Error:
+    code = getattr(function, "__code__", None)
+    if code is None or str(function.__module__).startswith(("rewriter.", "numpy")):
+        return error
+    return at_line(error, code.co_filename, code.co_firstlineno)
+
+
+def _at_first_of(error: _Error, path: Iterable[tuple[FrameType, int]]) -> _Error:
+    places = [(frame.f_code.co_filename, line) for frame, line in path if not is_ours(frame)]
+    installed = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+    places.sort(key=lambda place: place[0].startswith(installed))
+    return at_line(error, *places[0]) if places else error
