@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -424,15 +424,16 @@ def _item(type_: Type) -> Type:
 
 
 # For each intrinsic that takes functions, and each of those by its position: its parameter, given the operands' types.
-_PARAMETER_TYPES: dict[str, dict[int, Callable[[dict[int, Type]], Type]]] = {
-    **dict.fromkeys(
-        ("federated_apply", "federated_map", "federated_map_all_equal", "sequence_map"),
-        {0: lambda types: _item(types[1])},  # noqa: RUF024
-    ),
-    **dict.fromkeys(
-        ("federated_select", "federated_secure_select"),
-        {3: lambda types: StructType([_item(types[2]), TensorType("int32")])},  # noqa: RUF024
-    ),
+_Rules: TypeAlias = dict[int, Callable[[dict[int, Type]], Type]]
+_MAP: _Rules = {0: lambda types: _item(types[1])}
+_SELECT: _Rules = {3: lambda types: StructType([_item(types[2]), TensorType("int32")])}
+_PARAMETER_TYPES: dict[str, _Rules] = {
+    "federated_apply": _MAP,
+    "federated_map": _MAP,
+    "federated_map_all_equal": _MAP,
+    "sequence_map": _MAP,
+    "federated_select": _SELECT,
+    "federated_secure_select": _SELECT,
     "federated_aggregate": {
         2: lambda types: StructType([types[1], _item(types[0])]),
         3: lambda types: StructType([types[1], types[1]]),

@@ -1,0 +1,85 @@
+"""Client values from pooled arrays."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rewriter.language.types import named_fields
+from rewriter.ops import Array
+
+
+def split_among_clients(
+    arrays: Any, num_clients: int, *, labels: Any = None, alpha: float | None = None, min_rows: int = 1, seed: int = 0
+) -> list[Any]:
+    """Deals the rows of an array, or of each array in a struct, to clients at random. Each gets at least `min_rows`.
+
+    The shares are even, unless `labels` and `alpha` are given. Then each label's rows are shared out by one draw from
+    a Dirichlet distribution: the smaller `alpha`, the fewer labels a client has.
+    """
+    if isinstance(num_clients, bool) or not isinstance(num_clients, int | np.integer) or num_clients < 1:
+        raise ValueError(f"num_clients is a whole number of at least 1, not {num_clients!r}")
+    if (labels is None) != (alpha is None):
+        raise TypeError("a Dirichlet split takes both labels= and alpha=, and an even split neither")
+    lengths: set[int] = set()
+    arrays = _map_arrays(lambda array: _measured(array, lengths), arrays)
+    labels = None if labels is None else _measured(labels, lengths)
+    if len(lengths) != 1:
+        raise ValueError(f"the arrays and labels must have one length, but have {sorted(lengths)}")
+    (count,) = lengths
+    if count < num_clients * min_rows:
+        raise ValueError(f"{count} rows are too few for {num_clients} clients with min_rows={min_rows}")
+    generator = np.random.default_rng(seed)
+    shuffled = generator.permutation(count)
+    if alpha is None:
+        shares = np.array_split(shuffled, num_clients)
+    else:
+        owners = _dirichlet_owners(labels[shuffled], num_clients, alpha, generator)
+        _top_up(owners, num_clients, min_rows)
+        ends = np.cumsum(np.bincount(owners, minlength=num_clients))
+        shares = np.split(shuffled[np.argsort(owners, kind="stable")], ends[:-1])
+    return [_map_arrays(operator.itemgetter(share), arrays) for share in shares]
+
+
+def _measured(value: Any, lengths: set[int]) -> Array:
+    array = np.asarray(value)
+    if not array.ndim:
+        raise TypeError(f"only an array has rows to split, not {value!r:.80}")
+    lengths.add(len(array))
+    return array
+
+
+def _map_arrays(function: Callable[[Any], Array], value: Any) -> Any:
+    """A list is a struct if it holds arrays, and otherwise an array itself."""
+    if isinstance(value, tuple) or (isinstance(value, list) and any(getattr(x, "ndim", 0) for x in value)):
+        parts = [_map_arrays(function, part) for part in value]
+        return value._make(parts) if hasattr(value, "_make") else list(parts) if type(value) is list else tuple(parts)
+    if (fields := named_fields(value)) is not None:
+        mapped = {name: _map_arrays(function, part) for name, part in fields.items()}
+        return mapped if isinstance(value, Mapping) else dataclasses.replace(value, **mapped)
+    return function(value)
+
+
+def _dirichlet_owners(labels: Array, num_clients: int, alpha: float, generator: np.random.Generator) -> Array:
+    if not 0 < alpha < np.inf:
+        raise ValueError(f"alpha is a positive number, not {alpha!r}")
+    if labels.ndim != 1:
+        raise ValueError(f"labels is a vector with one label for each row, but has the shape {list(labels.shape)}")
+    classes = np.unique(labels, return_inverse=True)[1]
+    sizes = [generator.multinomial(size, generator.dirichlet([alpha] * num_clients)) for size in np.bincount(classes)]
+    owners = np.empty(len(labels), np.intp)
+    owners[np.argsort(classes, kind="stable")] = np.repeat(
+        np.tile(range(num_clients), len(sizes)), np.ravel(sizes).astype(int)
+    )
+    return owners
+
+
+def _top_up(owners: Array, num_clients: int, min_rows: int) -> None:
+    """Moves rows from the clients that have most to those that have too few."""
+    sizes = np.bincount(owners, minlength=num_clients)
+    wanting = np.repeat(np.arange(num_clients), np.maximum(min_rows - sizes, 0))
+    by_owner = np.argsort(owners, kind="stable")
+    rank_in_client = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    owners[by_owner[np.argsort(-rank_in_client, kind="stable")[: len(wanting)]]] = wanting

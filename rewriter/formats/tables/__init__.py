@@ -1,0 +1,1 @@
+"""Tables in: CSV, Parquet and data frames, as typed columns."""

@@ -1,0 +1,67 @@
+"""A table's columns as they were stored, and how a name finds its column."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rewriter.ops import Array
+
+
+@dataclass(frozen=True)
+class TextColumn:
+    """Row `i` holds `texts[codes[i]]`, so each distinct text is read once. None is a null.
+
+    `separator` is that of the CSV file, if the column comes from one.
+    """
+
+    texts: Sequence[str | None]
+    codes: Array
+    separator: str | None = None
+
+
+@dataclass(frozen=True)
+class NumberColumn:
+    values: Array
+    is_null: Array
+
+
+Column = TextColumn | NumberColumn
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` has the number by which a user would find each row."""
+
+    columns: dict[str, Column]
+    rows: Array
+
+
+def loosely(name: str) -> str:
+    """What `dep_delay`, `Dep Delay` and `depDelay ` have in common."""
+    return re.sub(r"[\s_.\-\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold()) or name
+
+
+def find_columns(header: Sequence[str], client_column: str, wanted: Sequence[str] | None) -> dict[str, int]:
+    """Where the client column and each wanted one is. With none asked for, all that have a name are wanted."""
+    exact: dict[str, list[int]] = {}
+    loose: dict[str, list[int]] = {}
+    for position, name in enumerate(header):
+        exact.setdefault(name, []).append(position)
+        loose.setdefault(loosely(name), []).append(position)
+
+    def find(name: str) -> int:
+        positions = exact.get(name) or loose.get(loosely(name), [])
+        if len(positions) > 1:
+            raise ValueError(f"columns {positions[0] + 1} and {positions[1] + 1} are both named {name!r}")
+        if not positions:
+            close = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, header, n=1))
+            shown = ", ".join(repr(each[:40]) for each in header[:30]) + ", ..." * (len(header) > 30)
+            raise ValueError(f"there is no column {name!r}; the columns are {shown}.{close}")
+        return positions[0]
+
+    client = find(client_column)
+    if wanted is None:
+        wanted = [name for position, name in enumerate(header) if name and position != client]
+    return {client_column: client} | {name: find(name) for name in wanted}

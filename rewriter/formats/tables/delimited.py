@@ -1,0 +1,149 @@
+"""CSV files as people save them: compressed or not, in any common encoding, with any common separator."""
+
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import lzma
+import warnings
+import zipfile
+import zlib
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from rewriter.formats.tables.columns import Column, Table, TextColumn, find_columns, loosely
+from rewriter.language.limits import LimitError
+
+MAX_LINE_LENGTH = 2**24
+
+_SEPARATORS = ",;\t|"
+_LINES_ABOVE_HEADER = 100
+_ROWS_AT_ONCE = 512
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_CSV = "it is not a CSV or Parquet file; export a workbook as CSV"
+
+
+def read_csv(content: bytes, client_column: str, wanted: Sequence[str] | None) -> Table:
+    try:
+        try:
+            return _read(_lines(content, _encoding(content)), client_column, wanted)
+        except UnicodeDecodeError:
+            if _encoding(content) != "utf-8-sig":
+                raise
+            table = _read(_lines(content, "cp1252", "surrogateescape"), client_column, wanted)
+            warnings.warn("the table is not in UTF-8, so it was read as Windows-1252", stacklevel=4)
+            return table
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError) as error:
+        raise ValueError(f"it is damaged: {error}") from None
+
+
+def _unpacked(content: bytes) -> IO[bytes]:
+    stream = io.BytesIO(content)
+    opened: Any = stream
+    if content.startswith(b"\x1f\x8b"):
+        opened = gzip.open(stream)  # noqa: SIM115
+    elif content.startswith(b"BZh") and content[4:10] == b"1AY&SY":
+        opened = bz2.open(stream)  # noqa: SIM115
+    elif content.startswith(b"\xfd7zXZ"):
+        opened = lzma.open(stream)  # noqa: SIM115
+    elif content.startswith(b"PK\x03\x04"):
+        archive = zipfile.ZipFile(stream)
+        members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+        if len(members) != 1:
+            raise ValueError(f"{_NOT_CSV}, or unpack the archive")
+        opened = archive.open(members[0])
+    elif content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise ValueError(_NOT_CSV)
+    return opened  # type: ignore[no-any-return]
+
+
+def _encoding(content: bytes) -> str:
+    start = _unpacked(content).read(4)
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    return "utf-16-le" if start[1::2] == b"\0\0" else "utf-16-be" if start[::2] == b"\0\0" else "utf-8-sig"
+
+
+def _lines(content: bytes, encoding: str, errors: str = "strict") -> Iterator[str]:
+    text = io.TextIOWrapper(_unpacked(content), encoding, errors, newline="")
+    while line := text.readline(MAX_LINE_LENGTH):
+        if len(line) == MAX_LINE_LENGTH:
+            raise LimitError(f"a line is longer than {MAX_LINE_LENGTH - 1:,} characters")
+        yield line
+
+
+def _records(lines: Iterator[str], separator: str) -> Iterator[list[str]]:
+    # Without `strict`, a quote that is never closed would swallow the rest of the file.
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+
+
+def _find_header(lines: list[str], names: Sequence[str]) -> tuple[int, str]:
+    """The line, and the separator, that give the most of the wanted names. A title may stand above it."""
+    keys = set(map(loosely, names))
+
+    def merit(choice: tuple[int, str]) -> tuple[int, int]:
+        try:
+            cells = next(_records(iter(lines[choice[0] :]), choice[1]))
+        except csv.Error:
+            cells = []
+        return len(keys.intersection(map(loosely, cells))), len(cells)
+
+    return max(itertools.product(range(len(lines)), _SEPARATORS), key=merit)
+
+
+def _read(lines: Iterator[str], client_column: str, wanted: Sequence[str] | None) -> Table:
+    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+    if not any(map(str.strip, top)):
+        raise ValueError("it is empty, with not even a row of column names")
+    skipped, separator = _find_header(top, [client_column, *(wanted or ())])
+    records = _records(itertools.chain(top[skipped:], lines), separator)
+    numbered = _numbered(records, skipped + 1)
+    header = next(numbered)[1]
+    positions = find_columns([name.strip() for name in header], client_column, wanted)
+    # Each new text takes the next code.
+    texts: dict[str, dict[str, int]] = {name: defaultdict(itertools.count().__next__) for name in positions}
+    codes = {name: array("q") for name in positions}
+    rows = array("q")
+    data = _data_rows(numbered, header)
+    while batch := list(itertools.islice(data, _ROWS_AT_ONCE)):
+        rows.extend([row for row, _ in batch])
+        for name, position in positions.items():
+            known = texts[name]
+            codes[name].extend([known[cells[position]] for _, cells in batch])
+    columns: dict[str, Column] = {
+        name: TextColumn(list(texts[name]), np.asarray(codes[name]), separator) for name in positions
+    }
+    return Table(columns, np.asarray(rows))
+
+
+def _numbered(records: Iterator[list[str]], first: int) -> Iterator[tuple[int, list[str]]]:
+    row = first - 1
+    try:
+        for row, cells in enumerate(records, first):
+            yield row, cells
+    except csv.Error as error:
+        raise ValueError(f"row {row + 1} cannot be read ({error}); check its quotes") from None
+
+
+def _data_rows(numbered: Iterator[tuple[int, list[str]]], header: list[str]) -> Iterator[tuple[int, list[str]]]:
+    """Leaves out blank rows, and the header where joined files repeat it."""
+    named = max(position for position, name in enumerate(header) if name.strip()) + 1
+    for row, cells in numbered:
+        filled = "".join(cells).strip(" \t\xa0\x1a")
+        if not filled or cells == header or filled == "```":
+            continue
+        if len(cells) < named or (len(cells) > len(header) and any(map(str.strip, cells[len(header) :]))):
+            raise ValueError(f"row {row} has {len(cells)} cells, but the header has {len(header)}: {cells!r:.200}")
+        yield row, cells
