@@ -59,7 +59,13 @@ define_elementwise(np.power, NUMBER, _power_derivative, kernel=_power, can_fail=
 
 define_elementwise(np.absolute, REAL, lambda b, g, y, x: g * b.sign(x))
 define_elementwise(np.sign, NUMBER)
-define_elementwise(np.copysign, FLOAT, lambda b, g, y, p, q: (g * b.sign(p) * b.sign(y), None))
+define_elementwise(
+    np.copysign,
+    FLOAT,
+    lambda b, g, y, p, q: (g * b.sign(p) * b.sign(y), None),
+    # As in `signbit`, a NaN counts as positive.
+    kernel=lambda p, q: np.copysign(p, np.where(np.isnan(q), 1, q)),
+)
 
 
 def _rounding(ufunc: np.ufunc, x: Array) -> Any:

@@ -29,7 +29,7 @@ class Tolerance(enum.Enum):
     REORDERED = "n epsilons of the result on the operands' absolute values, for n roundings in another order"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Op:
     """A pure function from tensors to one tensor. Each callable takes the attributes as keywords.
 
@@ -62,6 +62,9 @@ class Op:
     def shape_from_values(self) -> bool:
         """Whether operands of one shape can give results of several."""
         return self.batched is None
+
+    def __repr__(self) -> str:
+        return f"Op({self.name!r})"
 
 
 OPS: dict[str, Op] = {}

@@ -241,7 +241,7 @@ def _broadcasting(d: _Drawing) -> _Plan:
 
 
 def _on_axis(d: _Drawing) -> _Plan:
-    shape, axis = d.with_axis(min_size=d.op.name in ("argmax", "argmin"))
+    shape, axis = d.with_axis(min_size=int(d.op.name in ("argmax", "argmin")))
     fitted = {"expand_dims": _put(shape, axis), "squeeze": _put(shape, axis, 1)}.get(d.op.name, shape)
     return [d.tensor(fitted)], {"axis": axis}
 
@@ -297,7 +297,7 @@ def _compress(d: _Drawing) -> _Plan:
 
 
 def _reduction(d: _Drawing) -> _Plan:
-    shape = d.shape(min_size=d.op.name in ("max", "min"))
+    shape = d.shape(min_size=int(d.op.name in ("max", "min")))
     axes = tuple(axis for axis in range(len(shape)) if d.choice(True, False))
     return [d.tensor(shape)], {"axes": axes, "keepdims": d.choice(False, True)}
 
