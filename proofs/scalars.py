@@ -4,8 +4,8 @@
     IDEAL     with no rounding and no overflow: floats are reals, and integers have no bounds
 
 What a table below leaves out is an uninterpreted function, of which the solver knows only that equal operands give
-equal results. So are the cases that differ between processors: which zero `maximum(0.0, -0.0)` returns, and the bits
-of a NaN. The solver has one NaN, so its `==` on floats is "the same bits, NaN payloads aside".
+equal results. So is the one case that differs between processors: which zero `maximum(0.0, -0.0)` returns, and its
+kin. The solver has one NaN, so its `==` on floats is "the same bits, NaN payloads aside".
 """
 
 from collections.abc import Callable, Mapping
@@ -22,9 +22,6 @@ DType: TypeAlias = np.dtype[Any]
 Table: TypeAlias = Mapping[str, Callable[..., Expr]]
 
 _NEAREST = z3.RNE()
-_PREDICATES = frozenset(
-    ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan", "isinf", "isfinite", "signbit")
-)
 
 
 class Inexpressible(ValueError):
@@ -53,13 +50,15 @@ class Reading:
         """The operation's result. `operand_dtype` is that of the last operand."""
         if name == "where":
             return z3.If(*operands)
+        if name == "stop_gradient":
+            return operands[0]
         if name in ("cast", "bitcast"):
             (operand,), target = operands, to_dtype(attributes["dtype"])
             return operand if target == operand_dtype else self._convert(name, operand_dtype, target, operand)
         table = _BOOLEAN if operand_dtype.kind == "b" else self._table(operand_dtype)
         if name in table:
             return table[name](*operands)
-        result = z3.BoolSort() if name in _PREDICATES else self.sort(operand_dtype)
+        result = z3.BoolSort() if name == "signbit" else self.sort(operand_dtype)
         return _opaque(f"{name}_{operand_dtype}", result, *operands)
 
     def _table(self, dtype: DType) -> Table:
@@ -96,8 +95,9 @@ class _Machine(Reading):
     def _convert(self, name: str, source: DType, target: DType, x: Expr) -> Expr:
         sort, zero = self.sort(target), self.constant(source.type(0))
         if name == "bitcast":
-            bits = z3.fpToIEEEBV(x) if source.kind == "f" else x
-            return z3.fpBVToFP(bits, sort) if target.kind == "f" else bits
+            if source.kind == "f":
+                return z3.If(z3.fpIsNaN(x), self.constant(source.type("nan").view(target)), z3.fpToIEEEBV(x))
+            return z3.fpBVToFP(x, sort) if target.kind == "f" else x
         if source.kind == "b":
             return z3.If(x, self.constant(target.type(1)), self.constant(target.type(0)))
         if target.kind == "b":
@@ -106,11 +106,19 @@ class _Machine(Reading):
             convert = {"f": z3.fpFPToFP, "i": z3.fpSignedToFP, "u": z3.fpUnsignedToFP}[source.kind]
             return convert(_NEAREST, x, sort)
         if source.kind == "f":
-            # Out of range, the solver leaves the result open, and so does C.
-            return (z3.fpToSBV if target.kind == "i" else z3.fpToUBV)(z3.RTZ(), x, sort)
+            return self._saturate(source, target, x)
         if sort.size() <= x.size():
             return z3.Extract(sort.size() - 1, 0, x)
         return (z3.SignExt if source.kind == "i" else z3.ZeroExt)(sort.size() - x.size(), x)
+
+    def _saturate(self, source: DType, target: DType, x: Expr) -> Expr:
+        limits = np.iinfo(target)
+        # Both bounds are 0 or powers of two, so as floats they are exact, or else infinite.
+        with np.errstate(over="ignore"):
+            low, high = (self.constant(source.type(float(bound))) for bound in (limits.min, limits.max + 1))
+        lowest, zero, highest = (self.constant(target.type(n)) for n in (limits.min, 0, limits.max))
+        truncated = (z3.fpToSBV if target.kind == "i" else z3.fpToUBV)(z3.RTZ(), x, self.sort(target))
+        return z3.If(z3.fpIsNaN(x), zero, z3.If(x <= low, lowest, z3.If(x >= high, highest, truncated)))
 
 
 class _Ideal(Reading):
@@ -170,8 +178,13 @@ def _same(x: Expr) -> Expr:
     return x
 
 
-def _sign_bit(x: Expr) -> Expr:
-    return z3.If(z3.fpIsNaN(x), _opaque("sign_of_nan", z3.BoolSort(), x), z3.fpIsNegative(x))
+def _float_power(x: Expr, exponent: Expr) -> Expr:
+    """Three exponents are correctly rounded, as the kernel does not leave them to the C library."""
+    root = z3.If(z3.Or(z3.fpIsInf(x), z3.fpIsZero(x)), z3.fpAbs(x), _FLOAT["sqrt"](x))
+    result = _opaque("power", x.sort(), x, exponent)
+    for value, shortcut in ((2, _FLOAT["square"](x)), (-1, _FLOAT["reciprocal"](x)), (0.5, root)):
+        result = z3.If(exponent == z3.FPVal(value, x.sort()), shortcut, result)
+    return result
 
 
 def _extreme(name: str, beats: Callable[[Expr, Expr], Expr], tie: Callable[[Expr], Expr] | None) -> Table:
@@ -250,7 +263,10 @@ _WITH_SIGN: Table = {
     "sign": lambda x: z3.If(x > 0, x.sort().cast(1), z3.If(x < 0, x.sort().cast(-1), x)),
 }
 
-_WHOLE: Table = dict.fromkeys(("floor", "ceil", "trunc"), _same)
+_WHOLE: Table = {
+    **dict.fromkeys(("floor", "ceil", "trunc"), _same),
+    "reciprocal": lambda x: z3.If(z3.Or(x == 1, x == -1), x, x.sort().cast(0)),
+}
 
 # A shift reads its count as unsigned, so a negative one shifts everything out, as in NumPy.
 _BITS: Table = {
@@ -277,6 +293,7 @@ _UNSIGNED: Table = {
     **_ordered(z3.ULT),
     **_BITS,
     "absolute": _same,
+    "reciprocal": lambda x: z3.If(x == 1, x, x.sort().cast(0)),
     "sign": lambda x: z3.If(x == 0, x, x.sort().cast(1)),
     "floor_divide": _or_zero(z3.UDiv),
     **dict.fromkeys(("remainder", "fmod"), _or_zero(z3.URem)),
@@ -298,7 +315,7 @@ _FLOAT: Table = {
         x,
         z3.If(z3.fpIsZero(x), z3.fpAbs(x), z3.If(z3.fpIsNegative(x), z3.FPVal(-1, x.sort()), z3.FPVal(1, x.sort()))),
     ),
-    "copysign": lambda a, b: z3.If(_sign_bit(b), z3.fpNeg(z3.fpAbs(a)), z3.fpAbs(a)),
+    "copysign": lambda a, b: z3.If(z3.fpIsNegative(b), z3.fpNeg(z3.fpAbs(a)), z3.fpAbs(a)),
     "floor": lambda x: z3.fpRoundToIntegral(z3.RTN(), x),
     "ceil": lambda x: z3.fpRoundToIntegral(z3.RTP(), x),
     "trunc": lambda x: z3.fpRoundToIntegral(z3.RTZ(), x),
@@ -312,7 +329,8 @@ _FLOAT: Table = {
     "isnan": z3.fpIsNaN,
     "isinf": z3.fpIsInf,
     "isfinite": lambda x: z3.Not(z3.Or(z3.fpIsNaN(x), z3.fpIsInf(x))),
-    "signbit": _sign_bit,
+    "signbit": z3.fpIsNegative,
+    "power": _float_power,
     **_extreme("least", z3.fpLT, z3.fpIsNegative),
     **_extreme("greatest", z3.fpGT, z3.fpIsPositive),
     **_extreme("minimum", z3.fpLT, None),
@@ -331,6 +349,7 @@ _INTEGER: Table = {
 _REAL: Table = {
     **_WITH_SIGN,
     "divide": lambda a, b: a / b,
+    "power": lambda x, n: z3.If(n == 2, x * x, z3.If(n == -1, 1 / x, _opaque("power", x.sort(), x, n))),
     "reciprocal": lambda x: 1 / x,
     "floor": lambda x: z3.ToReal(z3.ToInt(x)),
     "ceil": lambda x: -z3.ToReal(z3.ToInt(-x)),
@@ -345,5 +364,5 @@ _REAL_DOMAINS: Table = {
     "arccosh": lambda x: x >= 1,
     "log1p": lambda x: x > -1,
     "sqrt": lambda x: x >= 0,
-    "power": lambda a, b: z3.Or(a > 0, z3.And(z3.IsInt(b), z3.Or(a != 0, b >= 0))),
+    "power": lambda a, b: z3.If(a == 0, b >= 0, z3.Or(a > 0, z3.IsInt(b))),
 }
