@@ -1,5 +1,68 @@
-"""Programs as text and as files."""
+"""Computations, terms and forms, from text, and to a file and back."""
 
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from rewriter.api.computation import to_computation
+from rewriter.formats.archive import Archive, decode, encode
+from rewriter.formats.atomic import write_atomically
+from rewriter.language.limits import LimitError
 from rewriter.language.parsing import parse
+from rewriter.language.program import Program
+from rewriter.language.terms import Term
 
-__all__ = ["parse"]
+__all__ = ["load", "parse", "save"]
+
+_PLAIN_KINDS: dict[str, type] = {"computation": Program, "term": Term}
+
+
+def save(comp: Any, path: str | os.PathLike[str]) -> None:
+    """Writes a computation, a term or a form of `rewriter.mapreduce`, whole or not at all."""
+    try:
+        content = encode(_to_archive(comp))
+    except ValueError as error:
+        raise _with_context(error, f"cannot save {os.fspath(path)}") from None
+    write_atomically(path, content)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Reads what `save` wrote. It checks every type, and runs no code from the file."""
+    with Path(path).expanduser().open("rb") as file:
+        try:
+            return _from_archive(decode(file))
+        except (TypeError, ValueError) as error:
+            raise _with_context(error, f"cannot load {os.fspath(path)}") from None
+
+
+def _with_context(error: Exception, context: str) -> ValueError:
+    return (LimitError if isinstance(error, LimitError) else ValueError)(f"{context}: {error}")
+
+
+def _forms() -> dict[str, Any]:
+    from rewriter.mapreduce import BroadcastForm, DistributeAggregateForm, MapReduceForm
+
+    return {form.__name__: form for form in (BroadcastForm, DistributeAggregateForm, MapReduceForm)}
+
+
+def _to_archive(value: Any) -> Archive:
+    for kind, cls in _PLAIN_KINDS.items():
+        if isinstance(value, cls):
+            return Archive(kind, {kind: value})  # type: ignore[dict-item]
+    for kind, form in _forms().items():
+        if isinstance(value, form):
+            return Archive(kind, {field.name: getattr(value, field.name) for field in dataclasses.fields(form)})
+    raise TypeError(f"save takes a computation, a term or a form, and then a path; it is given {value!r:.200}")
+
+
+def _from_archive(archive: Archive) -> Any:
+    kind = archive.kind
+    fields = {name: to_computation(x) if isinstance(x, Program) else x for name, x in archive.fields.items()}
+    if kind in _PLAIN_KINDS:
+        if not isinstance(fields.get(kind), _PLAIN_KINDS[kind]):
+            raise ValueError(f"it says that it holds a {kind}, but does not")
+        return fields[kind]
+    if kind not in _forms():
+        raise ValueError(f"it holds a {kind!r:.80}, which this release does not know")
+    return _forms()[kind](**fields)

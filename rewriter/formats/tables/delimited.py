@@ -1,13 +1,11 @@
 """CSV files as people save them: compressed or not, in any common encoding, with any common separator."""
 
 import bz2
-import codecs
 import csv
 import gzip
 import io
 import itertools
 import lzma
-import warnings
 import zipfile
 import zlib
 from array import array
@@ -17,6 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from rewriter.formats.encodings import read_text
 from rewriter.formats.tables.columns import Column, Table, TextColumn, find_columns, loosely
 from rewriter.language.limits import LimitError
 
@@ -25,25 +24,12 @@ MAX_LINE_LENGTH = 2**24
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 100
 _ROWS_AT_ONCE = 512
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _NOT_CSV = "it is not a CSV or Parquet file; export a workbook as CSV"
 
 
 def read_csv(content: bytes, client_column: str, wanted: Sequence[str] | None) -> Table:
     try:
-        try:
-            return _read(_lines(content, _encoding(content)), client_column, wanted)
-        except UnicodeDecodeError:
-            if _encoding(content) != "utf-8-sig":
-                raise
-            table = _read(_lines(content, "cp1252", "surrogateescape"), client_column, wanted)
-            warnings.warn("the table is not in UTF-8, so it was read as Windows-1252", stacklevel=4)
-            return table
+        return read_text(lambda: _unpacked(content), lambda text: _read(_lines(text), client_column, wanted))
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError) as error:
         raise ValueError(f"it is damaged: {error}") from None
 
@@ -68,16 +54,7 @@ def _unpacked(content: bytes) -> IO[bytes]:
     return opened  # type: ignore[no-any-return]
 
 
-def _encoding(content: bytes) -> str:
-    start = _unpacked(content).read(4)
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    return "utf-16-le" if start[1::2] == b"\0\0" else "utf-16-be" if start[::2] == b"\0\0" else "utf-8-sig"
-
-
-def _lines(content: bytes, encoding: str, errors: str = "strict") -> Iterator[str]:
-    text = io.TextIOWrapper(_unpacked(content), encoding, errors, newline="")
+def _lines(text: IO[str]) -> Iterator[str]:
     while line := text.readline(MAX_LINE_LENGTH):
         if len(line) == MAX_LINE_LENGTH:
             raise LimitError(f"a line is longer than {MAX_LINE_LENGTH - 1:,} characters")
