@@ -66,7 +66,9 @@ def check_sizes(sizes: Iterable[Spec]) -> None:
 
 def check_broadcasts_to(shape: Shape, target: Shape) -> None:
     pairs = zip(reversed(shape), reversed(target))
-    if len(shape) > len(target) or any(size not in (1, wanted) and None not in (size, wanted) for size, wanted in pairs):
+    if len(shape) > len(target) or any(
+        size not in (1, wanted) and None not in (size, wanted) for size, wanted in pairs
+    ):
         raise TypeError(f"the shape {show(shape)} does not broadcast to {show(target)}")
 
 

@@ -136,7 +136,7 @@ def _scatter_set_derivative(
     for _ in range(axis + 1, x.ndim):
         survives = b.expand_dims(survives, axis=survives.ndim)
     kept = b.where(survives, b.take(g, indices, axis=axis), 0)
-    return [b.scatter_set(g, indices, 0, axis=axis), None, b.sum_as(kept, updates)]
+    return [b.scatter_set(g, indices, b.constant(0, g.dtype), axis=axis), None, b.sum_as(kept, updates)]
 
 
 _define_scatter(

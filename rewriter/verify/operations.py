@@ -40,7 +40,9 @@ class Application:
         return st.tuples(*(_filled(operand, values) for operand in self.operands)).map(list)
 
     def __repr__(self) -> str:
-        return f"Application({self.op.name}, {[(spec.dtype.name, spec.shape) for spec in self.specs]}, {self.attributes})"
+        return (
+            f"Application({self.op.name}, {[(spec.dtype.name, spec.shape) for spec in self.specs]}, {self.attributes})"
+        )
 
 
 def tensors(dtype: Any, shape: _Sizes, values: str = "any") -> st.SearchStrategy[Array]:
@@ -87,7 +89,9 @@ def within_tolerance(op: Op, arrays: Sequence[Array], attributes: dict[str, Attr
             anything = np.zeros(wanted.shape, bool)
         else:
             steps = sum(x.size for x in arrays)
-            scale = op.kernel(*(np.abs(x.astype(np.float64)) if x.dtype.kind == "f" else x for x in arrays), **attributes)
+            scale = op.kernel(
+                *(np.abs(x.astype(np.float64)) if x.dtype.kind == "f" else x for x in arrays), **attributes
+            )
             # Where a partial sum can overflow, the order decides whether it does.
             anything = ~(scale < limits.max)
         bound = steps * (np.float64(limits.eps) * scale + np.float64(limits.smallest_subnormal))
@@ -98,7 +102,9 @@ def within_tolerance(op: Op, arrays: Sequence[Array], attributes: dict[str, Attr
 def _identical(first: Array, second: Array) -> Array:
     if first.dtype.kind != "f":
         return np.asarray(first == second)
-    return np.asarray(np.where(np.isnan(first), np.isnan(second), (first == second) & (np.signbit(first) == np.signbit(second))))
+    return np.asarray(
+        np.where(np.isnan(first), np.isnan(second), (first == second) & (np.signbit(first) == np.signbit(second)))
+    )
 
 
 def _filled(operand: Operand, values: str) -> st.SearchStrategy[Array]:
@@ -117,7 +123,19 @@ def _filled(operand: Operand, values: str) -> st.SearchStrategy[Array]:
             return small
         if dtype.kind == "f":
             ordinary, limits = np.asarray(random.normal(0, 1.5, shape), dtype), np.finfo(dtype)
-            odd = [0.0, -0.0, 0.0, -0.0, 0.5, np.nan, np.inf, -np.inf, limits.max, limits.min, limits.smallest_subnormal]
+            odd = [
+                0.0,
+                -0.0,
+                0.0,
+                -0.0,
+                0.5,
+                np.nan,
+                np.inf,
+                -np.inf,
+                limits.max,
+                limits.min,
+                limits.smallest_subnormal,
+            ]
             odd += [1e-5, -1e-5, 300.0, -300.0, 2.5]
         else:
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -183,7 +201,9 @@ class _Drawing:
 
     def tensor(self, shape: Sequence[int], kinds: str = "", bounds: tuple[int, int] | None = None) -> Operand:
         dtype = self.choice(*(d for d in DTYPES.values() if d.kind in kinds)) if kinds else self.dtype
-        return Operand(dtype, tuple(shape), bounds and (max(bounds[0], 0) if dtype.kind == "u" else bounds[0], bounds[1]))
+        return Operand(
+            dtype, tuple(shape), bounds and (max(bounds[0], 0) if dtype.kind == "u" else bounds[0], bounds[1])
+        )
 
     def with_axis(self, min_size: int = 0) -> tuple[_Sizes, int]:
         shape = self.shape(1)
@@ -227,7 +247,9 @@ def _reshaping(d: _Drawing) -> _Plan:
         return [d.tensor(shape), d.tensor(target, "bif")], {}
     if target and 0 not in target[1:] and d.choice(False, True):
         target = (-1, *target[1:])
-    return ([d.tensor(shape)], {"shape": target}) if d.op.attributes else ([d.tensor(shape), *_size_operands(target)], {})
+    return (
+        ([d.tensor(shape)], {"shape": target}) if d.op.attributes else ([d.tensor(shape), *_size_operands(target)], {})
+    )
 
 
 def _broadcasting(d: _Drawing) -> _Plan:
@@ -237,7 +259,10 @@ def _broadcasting(d: _Drawing) -> _Plan:
         return [d.tensor(shape), d.tensor(small, "bif")], {}
     if d.op.name == "broadcast_to":
         return [d.tensor(small)], {"shape": shape}
-    return [d.tensor(small), *([d.tensor(shape, "bif")] if d.op.name == "broadcast_like" else _size_operands(shape))], {}
+    return [
+        d.tensor(small),
+        *([d.tensor(shape, "bif")] if d.op.name == "broadcast_like" else _size_operands(shape)),
+    ], {}
 
 
 def _on_axis(d: _Drawing) -> _Plan:

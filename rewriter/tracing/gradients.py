@@ -1,0 +1,108 @@
+"""`grad` and `value_and_grad` inside a trace."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rewriter.language.terms import Call, Lambda, Struct
+from rewriter.language.types import StructType, TensorType, Type, leaves
+from rewriter.tracing.functions import check_callable, describe, trace
+from rewriter.tracing.gradients_inlining import Inliner, select
+from rewriter.tracing.gradients_reverse import gradient
+from rewriter.tracing.signatures import name_of, signature_of
+from rewriter.tracing.values import Typed, to_python, to_typed
+
+
+def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """The gradient of `f`, which returns a float scalar, with respect to its positional argument `argnums`.
+
+    That argument is a float tensor or a struct of them, and its gradient comes in the same containers. Several
+    `argnums` give a tuple of gradients. With `has_aux`, `f` returns `(loss, aux)` and this gives `(gradient, aux)`.
+    """
+    differentiate = _differentiator(f, argnums, has_aux, with_value=False)
+
+    def gradient_of_f(*args: Any, **kwargs: Any) -> Any:
+        gradients, aux = differentiate(args, kwargs)
+        return (gradients, aux) if has_aux else gradients
+
+    return _like(f, "grad", gradient_of_f)
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """As `grad`, but gives `(loss, gradient)`, or `((loss, aux), gradient)` with `has_aux`."""
+    differentiate = _differentiator(f, argnums, has_aux, with_value=True)
+
+    def value_and_gradient_of_f(*args: Any, **kwargs: Any) -> Any:
+        gradients, value = differentiate(args, kwargs)
+        return value, gradients
+
+    return _like(f, "value_and_grad", value_and_gradient_of_f)
+
+
+def _like(f: Callable[..., Any], name: str, derived: Callable[..., Any]) -> Callable[..., Any]:
+    """A function's signature decides how it is handed a struct, so `derived` takes that of `f`."""
+    derived.__name__ = f"{name}({name_of(f)})"
+    vars(derived)["__signature__"] = signature_of(f)
+    return derived
+
+
+def _differentiator(f: Callable[..., Any], argnums: Any, has_aux: bool, with_value: bool) -> Callable[..., Any]:
+    """A function from the arguments of `f` to the gradient, and its whole result or else only its `aux`."""
+    check_callable("f", f)
+    several = isinstance(argnums, tuple | list)
+    numbers = list(argnums) if several else [argnums]
+    if not numbers or any(type(number) is not int for number in numbers):
+        raise TypeError(f"`argnums` must be the position of an argument, or a tuple of positions, not {argnums!r}")
+
+    def differentiate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        bound = signature_of(f).bind(*args, **kwargs)
+        args, kwargs = bound.args, bound.kwargs
+        positions = _positions(numbers, len(args))
+        chosen = to_typed(tuple(args[i] for i in positions))
+        for i, type_ in zip(positions, chosen.type.parts):
+            if not all(map(_is_float, leaves(type_))):
+                raise TypeError(f"rw.grad differentiates with respect to floats, but argument {i} is {type_}")
+
+        def of_chosen(point: Any) -> Any:
+            replaced = dict(zip(positions, point))
+            result = f(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+            _check_result(f, result, has_aux)
+            return result
+
+        traced = trace(lambda point: of_chosen(point[0]), StructType([chosen.type], tuple))
+        assert isinstance(traced.term, Lambda)
+        function, result = Inliner(traced.term), traced.type.parts[-1]
+        gradients = select(gradient(function, select(function.body, 0) if has_aux else function.body), 0)
+        if with_value:
+            extra = Typed(function.body, result)
+        else:
+            extra = Typed(select(function.body, 1), result.parts[1]) if has_aux else to_typed(())
+        body = Struct([gradients if several else select(gradients, 0), extra.term])
+        call = Call(Lambda(function.parameter.name, function.parameter.type_signature, body), Struct([chosen.term]))
+        return to_python(Typed(call, StructType([chosen.type if several else chosen.type.parts[0], extra.type], tuple)))
+
+    return differentiate
+
+
+def _positions(numbers: list[int], count: int) -> list[int]:
+    if not all(-count <= number < count for number in numbers):
+        raise TypeError(f"`argnums` is {numbers}, but the number of positional arguments is {count}")
+    positions = [number % count for number in numbers]
+    if len(set(positions)) < len(positions):
+        raise TypeError(f"`argnums` names an argument twice: {numbers}")
+    return positions
+
+
+def _is_float(type_: Type) -> bool:
+    return isinstance(type_, TensorType) and type_.dtype.kind == "f"
+
+
+def _check_result(f: Any, result: Any, has_aux: bool) -> None:
+    type_ = None if result is None else to_typed(result).type
+    is_pair = isinstance(type_, StructType) and len(type_) == 2
+    loss = (type_.parts[0] if type_ and is_pair else None) if has_aux else type_
+    if not (isinstance(loss, TensorType) and _is_float(loss) and not loss.shape):
+        wanted = "a pair of a float scalar and its aux" if has_aux else "a float scalar"
+        advice = "; pass has_aux=True to return more beside the loss" if is_pair and not has_aux else ""
+        raise TypeError(f"rw.grad needs {wanted}, but {name_of(f)} returns {describe(result)}{advice}")

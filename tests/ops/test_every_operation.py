@@ -1,0 +1,59 @@
+"""What holds for every operation: its typing rule, its kernel and its batched form agree."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rewriter.language.terms import Operation, Reference
+from rewriter.language.types import TensorType
+from rewriter.ops import OPS, Spec
+from rewriter.verify.operations import applications, within_tolerance
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def frozen(array):
+    array.flags.writeable = False
+    return array
+
+
+def laid_out(batch, layout):
+    """The same values, placed otherwise in memory."""
+    if layout == "reversed":
+        return np.flip(np.flip(batch).copy())
+    return np.asarray(batch, order=layout)
+
+
+@pytest.mark.parametrize("name", sorted(OPS))
+@settings(max_examples=25)
+@given(data=st.data())
+def test_typing_rule_and_batched_form_agree_with_kernel(name, data):
+    application = data.draw(applications(name))
+    op, attributes = application.op, application.attributes
+    participants = [[frozen(x) for x in data.draw(application.arrays())] for _ in range(3)]
+    result = np.asarray(op.kernel(*participants[0], **attributes))
+
+    references = [Reference(f"x{i}", TensorType(*spec)) for i, spec in enumerate(application.specs)]
+    declared = Operation(name, *references, **attributes).type_signature
+    assert declared.is_assignable_from(TensorType(result.dtype, result.shape))
+    known = op.infer(*(Spec(x.dtype, x.shape) for x in application.operands), **attributes)
+    assert known.shape == result.shape or op.shape_from_values or name == "ensure_shape"
+
+    # Enough copies to reach NumPy's vector routines and our own paths for many rows.
+    copies = data.draw(st.sampled_from([1, 100]))
+    shared = [data.draw(st.sampled_from([False, False, True])) for _ in references]
+    participants = [[a if same else x for a, x, same in zip(participants[0], own, shared)] for own in participants]
+    batches = [np.stack(xs[:1] if same else xs * copies) for xs, same in zip(zip(*participants), shared)]
+    batches = [frozen(laid_out(x, data.draw(st.sampled_from(["C", "C", "F", "reversed"])))) for x in batches]
+    together = (op.batched or op.batched_if_uniform)(*batches, **attributes)
+    if together is None:
+        assert len({np.shape(op.kernel(*own, **attributes)) for own in participants}) > 1
+        return
+    assert len(together) in (1, 3 * copies)
+    for i in (0, 1, 2, -3, -2, -1):
+        assert within_tolerance(op, participants[i], attributes, together[i % len(together), ...])
+    if op.takes_out:
+        out = np.empty_like(together)
+        assert op.batched(*batches, out=out) is out
+        assert within_tolerance(op, participants[0], attributes, out[0, ...])
