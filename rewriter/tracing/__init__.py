@@ -1,6 +1,7 @@
 """From Python and NumPy to terms."""
 
-from rewriter.tracing import numpy_api
+from rewriter.tracing import numpy_api, random
+from rewriter.tracing.control_flow import cond, scan, while_loop
 from rewriter.tracing.functions import call, is_traced_call
 from rewriter.tracing.intrinsics import (
     federated_aggregate,
@@ -22,9 +23,11 @@ from rewriter.tracing.intrinsics import (
     sequence_reduce,
     sequence_sum,
 )
+from rewriter.tracing.numerics import logsumexp, scatter_add, stop_gradient
 
 __all__ = [
     "call",
+    "cond",
     "federated_aggregate",
     "federated_broadcast",
     "federated_eval",
@@ -41,8 +44,14 @@ __all__ = [
     "federated_value",
     "federated_zip",
     "is_traced_call",
+    "logsumexp",
     "numpy_api",
+    "random",
+    "scan",
+    "scatter_add",
     "sequence_map",
     "sequence_reduce",
     "sequence_sum",
+    "stop_gradient",
+    "while_loop",
 ]

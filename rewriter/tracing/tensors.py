@@ -322,7 +322,7 @@ def as_tensor(value: Any) -> Tensor:
     """What `np.asarray` would make of `value`, which may be a list with traced values in it."""
     if type(value) is Tensor:
         return cast(value, (np.bool_, np.int64, np.float64)[kind_order(value)]) if value.weak else value
-    if isinstance(value, list | tuple) and _holds_tensor(value):
+    if isinstance(value, list | tuple) and holds_tensor(value):
         return HANDLERS[np.stack](value)  # type: ignore[no-any-return]
     array = np.asarray(value)
     if array.dtype.kind == "O":
@@ -353,8 +353,8 @@ def _scalar(value: float, _text: str, dtype: DType) -> Literal:
         return Literal(np.array(value, dtype))
 
 
-def _holds_tensor(value: Any) -> bool:
-    return any(map(_holds_tensor, value)) if isinstance(value, list | tuple) else type(value) is Tensor
+def holds_tensor(value: Any) -> bool:
+    return any(map(holds_tensor, value)) if isinstance(value, list | tuple) else type(value) is Tensor
 
 
 def _may_equal(first: Shape, second: Shape) -> bool:

@@ -1,0 +1,41 @@
+"""Three functions that models need and NumPy lacks. Each also works on plain arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from rewriter.tracing.numpy_api import reductions
+from rewriter.tracing.numpy_api.registry import promote, to_axis
+from rewriter.tracing.tensors import Tensor, as_tensor, holds_tensor, operation
+from rewriter.tracing.values import map_leaves
+
+
+def scatter_add(x: Any, indices: Any, updates: Any, axis: int = 0) -> Any:
+    """A copy of `x` with `updates` added at `indices` along `axis`, repeats included: `np.add.at` without the write."""
+    if holds_tensor((x, indices, updates)):
+        base, added = promote(as_tensor(x), updates)
+        return operation("scatter_add", base, as_tensor(indices), added, axis=to_axis(axis, base.ndim))
+    updates = updates if isinstance(updates, int | float) else np.asarray(updates)
+    result = np.array(x, np.result_type(np.asarray(x), updates))
+    np.add.at(result, (*[slice(None)] * to_axis(axis, result.ndim), np.asarray(indices)), updates)
+    return result
+
+
+def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """`log(sum(exp(x)))`, without overflow."""
+    if holds_tensor(x):
+        return reductions.logsumexp(x, axis, keepdims=keepdims)
+    x = np.asarray(x)
+    x = x if x.dtype.kind == "f" else x.astype(np.float64)
+    peak = x.max(axis, keepdims=True, initial=-np.inf)
+    shift = np.where(np.isfinite(peak), peak, 0)
+    with np.errstate(divide="ignore", over="ignore"):
+        result = np.log(np.exp(x - shift).sum(axis, keepdims=True)) + shift
+    return result if keepdims else result.squeeze(axis)[()]
+
+
+def stop_gradient(value: Any) -> Any:
+    """The same tensor or struct of tensors, which `grad` treats as a constant."""
+    return map_leaves(
+        lambda x: Tensor(operation("stop_gradient", x).term, x.weak) if isinstance(x, Tensor) else x, value
+    )

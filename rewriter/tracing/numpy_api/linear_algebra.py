@@ -1,0 +1,149 @@
+"""Products, norms and linear systems."""
+
+import string
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rewriter.tracing.numpy_api.indexing import diagonal, flip, windows
+from rewriter.tracing.numpy_api.reductions import fold, total
+from rewriter.tracing.numpy_api.registry import implements, inexact, numpy_dtype, promote, to_axes
+from rewriter.tracing.numpy_api.shapes import expand_dims, moveaxis, ravel
+from rewriter.tracing.tensors import HANDLERS, Tensor, as_tensor, cast, operation
+
+_LETTERS = string.ascii_letters
+
+
+def _arrays(*values: Any) -> list[Tensor]:
+    """Here NumPy makes arrays of Python scalars before it promotes."""
+    return promote(*map(as_tensor, values))
+
+
+@implements(np.dot)
+def _dot(a: Any, b: Any) -> Any:
+    p, q = _arrays(a, b)
+    if not (p.ndim and q.ndim):
+        return p * q
+    return p @ q if q.ndim <= 2 else _tensordot(p, q, (-1, -2))
+
+
+@implements(np.vdot)
+def _vdot(a: Any, b: Any) -> Any:
+    return _dot(ravel(a), ravel(b))
+
+
+@implements(np.inner)
+def _inner(a: Any, b: Any) -> Any:
+    p, q = _arrays(a, b)
+    return _tensordot(p, q, (-1, -1)) if p.ndim and q.ndim else p * q
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Tensor:
+    return _einsum("...i,...i->...", moveaxis(x1, axis, -1), moveaxis(x2, axis, -1))
+
+
+@implements(np.outer, np.linalg.outer)
+def _outer(a: Any, b: Any) -> Any:
+    return _outer_by(np.multiply, ravel(a), ravel(b))
+
+
+def _outer_by(ufunc: np.ufunc, a: Any, b: Any) -> Any:
+    p, q = as_tensor(a), as_tensor(b)
+    return ufunc(expand_dims(p, range(p.ndim, p.ndim + q.ndim)), q)
+
+
+for _ufunc in [key for key in HANDLERS if isinstance(key, np.ufunc) and key.nin == 2 and key.signature is None]:
+    implements((_ufunc, "outer"))(partial(_outer_by, _ufunc))
+
+
+@implements(np.tensordot, np.linalg.tensordot)
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+    p, q = _arrays(a, b)
+    ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
+    ours, theirs = to_axes(ours, p.ndim), to_axes(theirs, q.ndim)
+    sizes = [(p.dims[i], q.dims[j]) for i, j in zip(ours, theirs)]
+    if len(ours) != len(theirs) or any(None not in pair and pair[0] != pair[1] for pair in sizes):
+        raise TypeError(f"the axes {ours} of {p.type_signature} do not match the axes {theirs} of {q.type_signature}")
+    first = _LETTERS[: p.ndim]
+    second = "".join(first[ours[theirs.index(j)]] if j in theirs else _LETTERS[p.ndim + j] for j in range(q.ndim))
+    kept = "".join(letter for letter in first + second if (first + second).count(letter) == 1)
+    return operation("einsum", p, q, subscripts=f"{first},{second}->{kept}")
+
+
+@implements(np.einsum)
+def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = False) -> Tensor:
+    if not isinstance(subscripts, str):
+        raise TypeError("np.einsum takes its subscripts as a string on traced values, as in 'ij,jk->ik'")
+    tensors = _arrays(*operands) if dtype is None else [cast(x, numpy_dtype(dtype)) for x in operands]
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    words = inputs.split(",")
+    if len(words) != len(tensors):
+        raise TypeError(f"{subscripts!r} is for {len(words)} operands, but is given {len(tensors)}")
+    if not arrow:
+        output = "..." + "".join(sorted(letter for letter in _LETTERS if inputs.count(letter) == 1))
+    spans = [max(x.ndim - len(word) + 3, 0) if "..." in word else 0 for word, x in zip(words, tensors)]
+    batch = "".join(letter for letter in _LETTERS if letter not in subscripts)[: max(spans)]
+    words = [word.replace("...", batch[len(batch) - span :]) for word, span in zip(words, spans)]
+    result = operation("einsum", *tensors, subscripts=f"{','.join(words)}->{output.replace('...', batch)}")
+    return result.as_view_of(tensors[0]) if len(tensors) == 1 else result
+
+
+@implements(np.trace)
+def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return total(diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+@implements(np.convolve)
+def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    x, kernel = _arrays(a, v)
+    if kernel.dims[0] is None or (x.dims[0] is not None and x.dims[0] < kernel.dims[0]):
+        x, kernel = kernel, x
+    reach = len(kernel) - 1
+    margins = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}
+    if mode not in margins:
+        raise TypeError(f"`mode` must be 'full', 'same' or 'valid', but is {mode!r}")
+    if mode != "full" and x.dims[0] is None:
+        x = operation("check", x, x.shape[0] > reach, message="np.convolve needs a signal as long as its kernel")
+    return windows(operation("pad", x, widths=(margins[mode],)), reach + 1) @ flip(kernel)
+
+
+@implements(np.linalg.norm)
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = inexact(x)
+    axes = to_axes(axis, x.ndim)
+    if ord is None or (ord == "fro" and len(axes) == 2):
+        return _vector_norm(x, axis=axes, keepdims=keepdims)
+    if len(axes) == 1 and not isinstance(ord, str):
+        return _vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
+    if len(axes) != 2 or ord not in (1, -1, np.inf, -np.inf):
+        raise TypeError(f"np.linalg.norm does not support ord={ord!r} over {len(axes)} axes of a traced value")
+    sums = total(abs(x), axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
+    return fold("max" if ord > 0 else "min", sums, axes, keepdims)
+
+
+@implements(np.linalg.vector_norm)
+def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    x = inexact(x)
+    if ord in (np.inf, -np.inf):
+        return fold("max" if ord > 0 else "min", abs(x), axis, keepdims)
+    if ord == 2:
+        return np.sqrt(total(np.square(x), axis, keepdims=keepdims))
+    if ord in (0, 1):
+        return total(abs(x) if ord else x != 0, axis, x.dtype, keepdims=keepdims)
+    return total(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
+
+
+@implements(np.linalg.solve)
+def _solve(a: Any, b: Any) -> Any:
+    matrix, right = promote(inexact(a), inexact(b))
+    if right.ndim == 1:
+        return operation("solve", matrix, expand_dims(right, 1))[:, 0]
+    return operation("solve", matrix, right)
+
+
+@implements(np.linalg.inv)
+def _inv(a: Any) -> Any:
+    matrix = inexact(a)
+    return _solve(matrix, HANDLERS[np.eye](matrix.shape[0], dtype=matrix.dtype))

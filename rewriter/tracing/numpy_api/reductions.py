@@ -1,0 +1,246 @@
+"""Sums, extremes and moments over axes, and their running and NaN-skipping forms."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rewriter.tracing.numpy_api.elementwise import isclose, where
+from rewriter.tracing.numpy_api.joining import concatenate
+from rewriter.tracing.numpy_api.registry import implements, inexact, numpy_dtype, promote, to_axes
+from rewriter.tracing.numpy_api.shapes import along, broadcast_to, expand_dims, full_like, squeeze
+from rewriter.tracing.tensors import HANDLERS, Tensor, as_tensor, cast, operation
+
+
+def fold(name: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    return operation(name, x, axes=tuple(sorted(to_axes(axis, x.ndim))), keepdims=bool(keepdims))
+
+
+def _widened(a: Any, dtype: Any) -> Tensor:
+    """In the dtype that NumPy adds and multiplies in."""
+    x = as_tensor(a)
+    if dtype is None:
+        return x if x.dtype.kind in "fU" else cast(x, np.uint64 if x.dtype.kind == "u" else np.int64)
+    return cast(x, numpy_dtype(dtype))
+
+
+def _masked(x: Tensor, mask: Any, filler: Any) -> Tensor:
+    return x if mask is True else where(mask, x, cast(filler, x.dtype))
+
+
+def _total(
+    name: str,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    result = fold(name, _masked(_widened(a, dtype), where, int(name == "prod")), axis, keepdims)
+    return (
+        result
+        if initial is None
+        else operation("add" if name == "sum" else "multiply", result, cast(initial, result.dtype))
+    )
+
+
+def _extreme(
+    name: str, a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Tensor:
+    x = as_tensor(a)
+    if initial is None:
+        if where is not True:
+            raise TypeError(f"np.{name} needs `initial` beside `where`")
+        return fold(name, x, axis, keepdims)
+    x = _masked(x, where, initial)
+    for each in to_axes(axis, x.ndim):
+        x = concatenate([x, broadcast_to(cast(initial, x.dtype), (*x.shape[:each], 1, *x.shape[each + 1 :]))], each)
+    return fold(name, x, axis, keepdims)
+
+
+def _truth(name: str, a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+    return fold(name, _masked(cast(a, np.bool_), where, name == "all"), axis, keepdims)
+
+
+def _position(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    x, along_axis = along(a, axis)
+    result = operation(name, x, axis=along_axis)
+    return expand_dims(result, to_axes(axis, as_tensor(a).ndim)) if keepdims else result
+
+
+def _running(name: str, a: Any, axis: Any = None, dtype: Any = None) -> Tensor:
+    x, axis = along(_widened(a, dtype), axis)
+    return operation(name, x, axis=axis)
+
+
+total = implements(np.sum)(partial(_total, "sum"))
+_product = implements(np.prod)(partial(_total, "prod"))
+_max = implements(np.max, np.amax)(partial(_extreme, "max"))
+_min = implements(np.min, np.amin)(partial(_extreme, "min"))
+_any = implements(np.any)(partial(_truth, "any"))
+_all = implements(np.all)(partial(_truth, "all"))
+_argmax = implements(np.argmax)(partial(_position, "argmax"))
+_argmin = implements(np.argmin)(partial(_position, "argmin"))
+_cumsum = implements(np.cumsum)(partial(_running, "cumsum"))
+_cumprod = implements(np.cumprod)(partial(_running, "cumprod"))
+
+
+@implements(np.ptp)
+def _ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _max(a, axis, keepdims=keepdims) - _min(a, axis, keepdims=keepdims)
+
+
+@implements(np.count_nonzero)
+def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return total(cast(a, np.bool_), axis, keepdims=keepdims)
+
+
+@implements(np.allclose)
+def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    return _all(isclose(a, b, rtol, atol, equal_nan))
+
+
+def _count(x: Tensor, axis: Any, keepdims: bool, mask: Any) -> Any:
+    if mask is True:
+        return x.count(to_axes(axis, x.ndim))
+    return total(full_like(x, mask, np.bool_), axis, keepdims=keepdims)
+
+
+def _divided(numerator: Tensor, count: Any) -> Tensor:
+    """Keeps the dtype. A count may not fit float16, so that divides in float32."""
+    wide = np.promote_types(numerator.dtype, np.float32)
+    return cast(cast(numerator, wide) / cast(count, wide), numerator.dtype)
+
+
+@implements(np.mean)
+def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+    x = inexact(a) if dtype is None else _widened(a, dtype)
+    summed = total(x, axis, np.float32 if x.dtype == np.float16 else x.dtype, keepdims=keepdims, where=where)
+    return cast(_divided(summed, _count(x, axis, keepdims, where)), x.dtype)
+
+
+@implements(np.var)
+def _var(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
+) -> Tensor:
+    x = inexact(a) if dtype is None else _widened(a, dtype)
+    squares = np.square(x - _mean(x, axis, keepdims=True, where=where))
+    freedom = np.maximum(_count(x, axis, keepdims, where) - ddof, 0)
+    return _divided(total(squares, axis, keepdims=keepdims, where=where), freedom)
+
+
+@implements(np.std)
+def _std(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
+) -> Any:
+    return np.sqrt(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
+
+
+@implements(np.average)
+def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is None:
+        return _mean(a, axis, keepdims=keepdims)
+    x, w = promote(inexact(a), as_tensor(weights))
+    if w.ndim != x.ndim:
+        if axis is None or w.ndim != 1:
+            raise TypeError(
+                f"`weights` must have the shape of {x.type_signature} or of its `axis`, but is {w.type_signature}"
+            )
+        w = expand_dims(w, [i for i in range(x.ndim) if i not in to_axes(axis, x.ndim)])
+    return total(x * w, axis, keepdims=keepdims) / total(w, axis, keepdims=keepdims)
+
+
+def _present(a: Any) -> Any:
+    x = as_tensor(a)
+    return ~np.isnan(x) if x.dtype.kind == "f" else True
+
+
+def _filled(a: Any, filler: float) -> Tensor:
+    return _masked(as_tensor(a), _present(a), filler)
+
+
+@implements(np.nansum)
+def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    return total(_filled(a, 0), axis, dtype, keepdims=keepdims)
+
+
+@implements(np.nanprod)
+def _nanprod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    return _product(_filled(a, 1), axis, dtype, keepdims=keepdims)
+
+
+@implements(np.nancumsum)
+def _nancumsum(a: Any, axis: Any = None, dtype: Any = None) -> Tensor:
+    return _cumsum(_filled(a, 0), axis, dtype)
+
+
+@implements(np.nanmean)
+def _nanmean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    return _mean(a, axis, dtype, keepdims=keepdims, where=_present(a))
+
+
+@implements(np.nanvar)
+def _nanvar(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Tensor:
+    variance = _var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=_present(a))
+    return _masked(variance, as_tensor(_count(as_tensor(a), axis, keepdims, _present(a)) > ddof), np.nan)
+
+
+@implements(np.nanstd)
+def _nanstd(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    return np.sqrt(_nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+
+
+def _nan_extreme(
+    name: str, filler: float, a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None
+) -> Tensor:
+    result = _extreme(name, _filled(a, filler), axis, keepdims=keepdims, initial=initial)
+    if result.dtype.kind != "f" or initial is not None:
+        return result
+    return _masked(result, _any(_present(a), axis, keepdims=keepdims), np.nan)
+
+
+def _nan_position(name: str, filler: float, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    result = _position(name, _filled(a, filler), axis, keepdims=keepdims)
+    if (present := _present(a)) is True:
+        return result
+    return operation("check", result, _any(present, axis), message=f"np.nan{name} met a slice that is all NaN")
+
+
+_nanmax = implements(np.nanmax)(partial(_nan_extreme, "max", -np.inf))
+_nanmin = implements(np.nanmin)(partial(_nan_extreme, "min", np.inf))
+implements(np.nanargmax)(partial(_nan_position, "argmax", -np.inf))
+implements(np.nanargmin)(partial(_nan_position, "argmin", np.inf))
+
+
+def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    x = inexact(a)
+    # A maximum has no value over no elements, and an unknown dimension may have none.
+    may_be_empty = any(not x.dims[each] for each in to_axes(axis, x.ndim))
+    peak = _max(operation("stop_gradient", x), axis, keepdims=True, initial=-np.inf if may_be_empty else None)
+    shift = _masked(peak, np.isfinite(peak), 0)
+    result = np.log(total(np.exp(x - shift), axis, keepdims=True)) + shift
+    return result if keepdims else squeeze(result, to_axes(axis, x.ndim))
+
+
+def _over_first_axis(reduction: Callable[..., Any]) -> Callable[..., Any]:
+    """A ufunc's methods differ from the functions in the axis that they take by default."""
+    return lambda array, axis=0, **keywords: reduction(array, axis, **keywords)
+
+
+for _ufunc, _reduction in {
+    np.add: np.sum,
+    np.multiply: np.prod,
+    np.maximum: np.max,
+    np.minimum: np.min,
+    np.fmax: np.nanmax,
+    np.fmin: np.nanmin,
+    np.logical_or: np.any,
+    np.logical_and: np.all,
+}.items():
+    HANDLERS[_ufunc, "reduce"] = _over_first_axis(HANDLERS[_reduction])
+HANDLERS[np.logaddexp, "reduce"] = _over_first_axis(logsumexp)
+HANDLERS[np.add, "accumulate"] = _over_first_axis(HANDLERS[np.cumsum])
+HANDLERS[np.multiply, "accumulate"] = _over_first_axis(HANDLERS[np.cumprod])

@@ -1,0 +1,127 @@
+"""Random numbers from explicit keys, for simulation: the same key always gives the same numbers.
+
+A key is a uint32[2]. Use each once, and `split` it for more. Everything here also works on plain arrays.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rewriter.language.types import SERVER, FederatedType, TensorType
+from rewriter.ops import OPS
+from rewriter.tracing.frames import current_frame
+from rewriter.tracing.functions import conform, mismatch
+from rewriter.tracing.intrinsics import federated_broadcast, federated_map
+from rewriter.tracing.numpy_api.registry import numpy_dtype, static
+from rewriter.tracing.numpy_api.shapes import positions, to_sizes
+from rewriter.tracing.tensors import Tensor, as_tensor, holds_tensor, operation
+from rewriter.tracing.values import intrinsic, to_python
+
+__all__ = ["KEY", "client_keys", "integers", "key", "normal", "permutation", "split", "uniform"]
+
+KEY = TensorType(np.uint32, [2])
+
+# Draws count from 0. Keys are made from counters of their own, so that no draw gives one away.
+_SPLITS, _SHARDS = 2**63, 2**62
+
+
+def key(seed: Any) -> Any:
+    """The key for an integer of up to 64 bits."""
+    if isinstance(seed, Tensor) and seed.dtype.kind in "iu" and not seed.ndim:
+        return _as_keys(seed.astype(np.uint64))
+    if not isinstance(seed, int | np.integer) or not -(2**63) <= int(seed) < 2**64:
+        raise mismatch("seed", "an integer of up to 64 bits", seed)
+    return _as_keys(np.array(int(seed) % 2**64, np.uint64))
+
+
+def split(key: Any, n: int = 2) -> Any:
+    """`n` new keys, as the rows of a uint32[n,2]."""
+    return _as_keys(_draw(key, n, _SPLITS))
+
+
+def client_keys(key_at_server: Any) -> Any:
+    """A key for each client, which depends only on the server's key, the client's shard and its place there."""
+    if current_frame("random.client_keys").is_local:
+        raise TypeError("random.client_keys cannot be used in local work; call it from a federated_computation")
+    conform("key_at_server", key_at_server, FederatedType(KEY, SERVER))
+
+    def own_key(shared: Any, position: Any) -> Any:
+        shard, place = position.astype(np.uint64)
+        return _as_keys(_bits(_as_keys(_bits(shared, shard + _SHARDS)), place))
+
+    return federated_map(
+        own_key, (federated_broadcast(key_at_server), to_python(intrinsic("federated_client_position")))
+    )
+
+
+def uniform(key: Any, shape: Any = (), low: Any = 0.0, high: Any = 1.0, dtype: Any = np.float32) -> Any:
+    """Floats spread evenly from `low` up to `high`."""
+    dtype = _of_kind(dtype, "f", "a float")
+    digits = np.finfo(dtype).nmant + 1
+    unit = (_draw(key, shape) >> (64 - digits)).astype(dtype) * 2.0**-digits
+    return (low + unit * (high - low)).astype(dtype)
+
+
+def normal(key: Any, shape: Any = (), dtype: Any = np.float32) -> Any:
+    """Standard normal floats, by the Box-Muller transform: 40 bits give the radius, and 24 the angle."""
+    dtype, bits = _of_kind(dtype, "f", "a float"), _draw(key, shape)
+    wide = np.promote_types(dtype, np.float32)
+    radius = np.sqrt(-2 * np.log(((bits >> 24).astype(wide) + 0.5) * 2.0**-40))
+    return (radius * np.cos((bits & (2**24 - 1)).astype(wide) * (math.tau * 2.0**-24))).astype(dtype)
+
+
+def integers(key: Any, shape: Any, low: Any, high: Any, dtype: Any = np.int32) -> Any:
+    """Integers from `low` up to, but not including, `high`. Each is within 2**-64 of its due probability."""
+    dtype, bits = _of_kind(dtype, "iu", "an integer"), _draw(key, shape)
+    for name, bound in (("low", low), ("high", high)):
+        if np.result_type(bound).kind not in "iu":
+            raise mismatch(name, "an integer", bound)
+    limits = np.iinfo(dtype)
+    usable, complaint = (
+        (low < high) & (low >= limits.min) & (high <= limits.max + 1),
+        f"random.integers needs low < high, both within {dtype.name}",
+    )
+    if isinstance(usable, Tensor):
+        bits = operation("check", as_tensor(bits), usable, message=complaint)
+    elif not np.all(usable):
+        raise ValueError(f"{complaint}, but is given {low} and {high}")
+    low, high = ((x if isinstance(x, Tensor) else np.asarray(x)).astype(np.uint64) for x in (low, high))
+    return np.add(bits % np.subtract(high, low), low).astype(dtype)
+
+
+def permutation(key: Any, x: Any) -> Any:
+    """The rows of `x` shuffled, or, for an integer, the numbers below it."""
+    if not np.ndim(x):
+        return np.argsort(_draw(key, x), stable=True)
+    order = permutation(key, np.shape(x)[0])
+    return (as_tensor(x) if holds_tensor((x, order)) else np.asarray(x))[order]
+
+
+def _draw(key: Any, shape: Any, first: int = 0) -> Any:
+    sizes = to_sizes(shape)
+    if any(not isinstance(size, Tensor) and static("shape", size) < 0 for size in sizes):
+        raise TypeError(f"`shape` must have no negative size, but is {shape}")
+    count = math.prod(sizes)
+    counters = (positions(count) if holds_tensor((key, count)) else np.arange(count)).astype(np.uint64)
+    return _bits(key, counters + first if first else counters).reshape(sizes)[()]
+
+
+def _bits(key: Any, counters: Any) -> Any:
+    if not (
+        isinstance(key, Tensor | np.ndarray) and key.dtype == KEY.dtype and getattr(key, "dims", key.shape) == KEY.shape
+    ):
+        raise mismatch("key", f"{KEY}, as made by rw.random.key or rw.random.split", key)
+    if isinstance(counters, Tensor):
+        return operation("random_bits", as_tensor(key), counters)
+    return OPS["random_bits"].kernel(key, counters)
+
+
+def _as_keys(bits: Any) -> Any:
+    return (bits[..., None] >> np.array([32, 0], np.uint64)).astype(np.uint32)
+
+
+def _of_kind(dtype: Any, kinds: str, wanted: str) -> Any:
+    if (known := numpy_dtype(dtype)).kind not in kinds:
+        raise TypeError(f"`dtype` must be {wanted} dtype, but is {known.name}")
+    return known
