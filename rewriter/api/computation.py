@@ -3,6 +3,8 @@
 from typing import Any
 
 from rewriter import runtime, tracing
+from rewriter.compiler.canonical import Canonical, canonical_form
+from rewriter.compiler.config import Config
 from rewriter.language.program import Program
 from rewriter.language.terms import Term
 from rewriter.runtime.topology import Topology
@@ -14,10 +16,24 @@ class Computation(Program):
     def __call__(self, /, *args: Any, num_clients: int | None = None, **kwargs: Any) -> Any:
         if tracing.is_traced_call(args, kwargs):
             return tracing.call(self, args, kwargs)
-        return runtime.interpret(self, args, kwargs, num_clients=num_clients)
+        if any(part.has_function for part in self.type_signature.parts):
+            # What is to be compiled is not known until the functions are.
+            return runtime.interpret(self, args, kwargs, num_clients=num_clients)
+        return runtime.interpret(self.compiled(), args, kwargs, num_clients=num_clients)
+
+    def compiled(self, config: Config | None = None) -> "CompiledComputation":
+        return CompiledComputation(self, canonical_form(self.term, config or Config()))
 
     def __repr__(self) -> str:
         return f"<Computation {self.name}: {self.type_signature}>"
+
+
+class CompiledComputation(Computation):
+    """A computation in canonical form, with its exchanges and what the e-graph did to reach it."""
+
+    def __init__(self, source: Program, canonical: Canonical) -> None:
+        super().__init__(canonical.term, source.type_signature, source.name)
+        self.stages, self.statistics = canonical.stages, canonical.statistics
 
 
 def to_computation(comp: Program | Term) -> Computation:

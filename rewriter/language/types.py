@@ -28,6 +28,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
         *("float16", "float32", "float64", "str"),
     )
 }
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _BY_KIND_AND_SIZE = {(dtype.kind, dtype.itemsize): dtype for dtype in DTYPES.values()}
 _PYTHON_SCALARS: dict[Any, str] = {float: "float32", int: "int32"}
 
@@ -117,12 +118,14 @@ class TensorType(Type):
     """An array of one dtype and a known rank. A dimension of `None` is unknown."""
 
     dtype: np.dtype[Any]
+    dtype_name: str
     shape: Shape
     spec: Spec
 
     def __new__(cls, dtype: Any, shape: Iterable[int | None] = ()) -> Self:
         dtype, shape = to_dtype(dtype), _to_shape(shape)
-        return cls._intern((dtype, shape), (), None, dtype=dtype, shape=shape, spec=Spec(dtype, shape))
+        name = _DTYPE_NAMES[dtype]
+        return cls._intern((name, shape), (), None, dtype=dtype, dtype_name=name, shape=shape, spec=Spec(dtype, shape))
 
     def _accepts(self, source: TensorType) -> bool:
         return (

@@ -1,0 +1,28 @@
+"""Compiling: a whole program to its canonical form, or local work to one section."""
+
+from rewriter.api.computation import CompiledComputation, Computation, to_computation
+from rewriter.compiler.config import Config
+from rewriter.compiler.consolidate import consolidate, members
+from rewriter.language.program import Program
+from rewriter.language.terms import Section, Term
+from rewriter.language.types import FunctionType
+
+
+def compile(comp: Program | Term, config: Config | None = None) -> CompiledComputation:
+    """The canonical form of `comp`, which can be called. Its `stages` are its exchanges with the clients."""
+    return to_computation(comp).compiled(config)
+
+
+def consolidate_and_extract_local_processing(comp: Program | Term, config: Config | None = None) -> Computation:
+    """The one compiled section that does the work of `comp`, which is local and has one placement or none.
+
+    The section takes the member of the parameter, or of the one unbound reference, and returns that of the result.
+    """
+    if isinstance(comp, Term):
+        return Computation(consolidate(comp, config or Config()))
+    program = to_computation(comp)
+    if isinstance(program.term, Section):
+        return program
+    section, declared = consolidate(program.term, config or Config()), program.type_signature
+    dressed = FunctionType(declared.parameter and members(declared.parameter), members(declared.result))
+    return Computation(section, dressed if dressed == section.type_signature else None, program.name)

@@ -1,0 +1,56 @@
+"""The four sections of an exchange's one aggregate."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from rewriter.compiler.extract import Extraction, Node
+from rewriter.compiler.plan import Exchange
+from rewriter.compiler.readback import Output, Path, Typed
+from rewriter.language.terms import Term
+from rewriter.language.types import StructType, Type
+
+_Item = TypeVar("_Item")
+
+# Makes a function of a parameter, in which nodes lie at the given paths, that returns the output.
+MakeFunction = Callable[[Type | None, dict[Node, Path], Output], Term]
+
+
+def packed(items: Sequence[_Item]) -> _Item | list[_Item]:
+    """One item travels bare, and any other number as a struct."""
+    return items[0] if len(items) == 1 else list(items)
+
+
+def packed_type(types: Sequence[Type]) -> Type:
+    return types[0] if len(types) == 1 else StructType(types)
+
+
+def paths_in(nodes: Sequence[Node], *prefix: int) -> dict[Node, Path]:
+    """Where each node lies, if they are packed at `prefix`."""
+    return {node: prefix if len(nodes) == 1 else (*prefix, i) for i, node in enumerate(nodes)}
+
+
+def carried_by(crossings: Sequence[Node]) -> Output:
+    """The values that cross, packed."""
+    return packed(list[Output](node.children[0] for node in crossings))
+
+
+class Aggregator:
+    """The fields of the fold that the reports need, and the uploads that those need, in order of first use."""
+
+    def __init__(self, extraction: Extraction, exchange: Exchange) -> None:
+        self.reports = exchange.crossings["report"]
+        needed = extraction.reach([node.children[0] for node in self.reports], exchange.fold)
+        self.uploads = [node for node in needed if node.kind == "Cross"]
+        self._states = [node for node in needed if node.kind == "State"]
+        self._recurrences = [extraction.recurrence(exchange.fold, state) for state in self._states]
+
+    def functions(self, item: Type, make: MakeFunction) -> list[Term]:
+        """zero, as a function of no argument, then accumulate, merge and report."""
+        state = packed_type([node.data[1] for node in self._states])
+        left, right, zero, step, merged = ([each[i] for each in self._recurrences] for i in range(5))
+        return [
+            make(None, {}, Typed(zero, state)),
+            make(StructType([state, item]), paths_in(left, 0) | paths_in(self.uploads, 1), Typed(step, state)),
+            make(StructType([state, state]), paths_in(left, 0) | paths_in(right, 1), Typed(merged, state)),
+            make(state, paths_in(self._states), carried_by(self.reports)),
+        ]

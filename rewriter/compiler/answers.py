@@ -1,0 +1,134 @@
+"""The equalities that rules cannot work out and the driver supplies. They are trusted: proofs/README.md lists them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rewriter.compiler.encode import Source
+from rewriter.compiler.extract import OPERATIONS, Extraction, Node
+from rewriter.compiler.readback import operation
+from rewriter.compiler.snapshot import EClass, Sorted
+from rewriter.compiler.spelling import filler, spell_scalar, spell_shape
+from rewriter.language.terms import Literal, Term
+from rewriter.language.traversal import postorder
+
+# A constant is folded if it, and each operand, has at most this many elements.
+MAX_FOLDED = 65_536
+
+
+def answers(extraction: Extraction, live: list[Node], source: Source) -> list[tuple[Sorted, Sorted | str]]:
+    """Pairs of a class and what it equals: another class, or an expression."""
+    values = [*_folded(extraction, live, source), *_twins(extraction, live), *_idle_reports(live)]
+    return [
+        *((Sorted("Value", a), b if isinstance(b, str) else Sorted("Value", b)) for a, b in values),
+        *((Sorted("Axes", axes), text) for axes, text in _orders(extraction, source)),
+    ]
+
+
+def _folded(extraction: Extraction, live: list[Node], source: Source) -> Iterator[tuple[EClass, str]]:
+    """Runs the kernel of each operation that a rule asks for, and of each that the answers would have it ask for."""
+    wanted = {inputs[0] for inputs, _ in extraction.snapshot.rows("Wanted")}
+    if not wanted:
+        return
+    constants: dict[Node, Literal] = {}
+    # In the order found; an operand drops out when it is folded into its user, and is asked for again if still live.
+    new: dict[Node, None] = {}
+    needed = set(extraction.results)
+    for node in live:
+        operands = node.children[0].fields() if node.kind == "Other" else node.children
+        if node.kind == "Literal":
+            constants[node] = node.data[0]
+        elif node.kind in OPERATIONS and all(operand in constants for operand in operands):
+            if node.eclass in wanted or any(operand in new for operand in operands):
+                if result := _evaluate(node, [constants[operand] for operand in operands]):
+                    constants[node] = result
+                    is_fill = node.kind == "BroadcastTo" and operands[0].kind == "Literal" and filler(result)
+                    if not (is_fill and not operands[0].data[0].value.ndim):
+                        new[node] = None
+        if node.kind == "State":
+            needed.update(extraction.recurrence(node.data[0], node))
+        elif node not in constants and node.kind != "Pair":
+            needed.update(field for operand in operands for field in operand.fields())
+    for node in new:
+        if node in needed:
+            yield node.eclass, _spell(constants[node], source)
+
+
+def _evaluate(node: Node, operands: list[Literal]) -> Literal | None:
+    term = operation(node, operands)
+    shapes: list[Any] = [term.type_signature.shape, *(operand.value.shape for operand in operands)]
+    if term.children != tuple[Term, ...](operands) or any(
+        None in s or np.prod(s, dtype=float) > MAX_FOLDED for s in shapes
+    ):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            return Literal(np.asarray(term.op.kernel(*(x.value for x in operands), **dict(term.attributes))))
+    except (ArithmeticError, LookupError, ValueError):
+        return None
+
+
+def _spell(literal: Literal, source: Source) -> str:
+    if scalar := filler(literal):
+        return f'(BroadcastTo "{spell_shape(literal.value.shape)}" {_spell(scalar, source)})'
+    match spell_scalar(literal):
+        case kind, dtype, value:
+            return f'({kind} "{dtype}" {value})' if kind == "Number" else f'({kind} "{dtype}" "{value}")'
+    return f"(Constant {source.number(literal)})"
+
+
+def _orders(extraction: Extraction, source: Source) -> Iterator[tuple[EClass, str]]:
+    """Composes permutations."""
+    orders, pending = dict(extraction.orders), extraction.snapshot.read("Then")
+    while ready := [row for row in pending if row[2] not in orders and row[0] in orders and row[1] in orders]:
+        for first, second, eclass in ready:
+            axes = orders[eclass] = tuple(orders[first][axis] for axis in orders[second])
+            yield eclass, f'(Order "{spell_shape(axes)}")'
+            if list(axes) == sorted(axes):
+                yield eclass, "(Unchanged)"
+
+
+def _twins(extraction: Extraction, live: list[Node]) -> Iterator[tuple[EClass, EClass]]:
+    """Kept functions, and folds, that differ only in what stands for their parameters."""
+    first: dict[Any, EClass] = {}
+    for eclass, (outer, header, roots) in _binders(extraction, live).items():
+        numbers: dict[Any, int] = {eclass: 0}
+        outline = [header]
+        for node in postorder(roots, lambda node, outer=outer: node.children if node.binders - outer else ()):  # type: ignore[misc]
+            numbers[node] = len(numbers)
+            if not node.binders - outer:
+                outline.append(node)
+            elif node.kind == "Parameter":
+                outline.append(numbers.setdefault(node.data[0], len(numbers)))
+            elif node.kind != "Held":
+                binds = numbers.get(node.eclass) if node.kind == "Kept" else None
+                outline.append((node.kind, node.data, binds, *(numbers[child] for child in node.children)))
+        twin = first.setdefault((*outline, *(numbers[root] for root in roots)), eclass)
+        if twin != eclass:
+            yield eclass, twin
+
+
+def _binders(extraction: Extraction, live: list[Node]) -> dict[EClass, tuple[frozenset[EClass], Any, list[Node]]]:
+    """For each kept function and fold: the binders around it, its types, and the nodes that define it."""
+    binders: dict[EClass, tuple[frozenset[EClass], Any, list[Node]]] = {}
+    for node in live:
+        if node.kind == "Kept":
+            binders[node.eclass] = node.binders, node.data, node.children
+        elif node.kind == "State" and (fold := node.data[0]) not in binders:
+            states = extraction.node(fold).fields()
+            # The states as operands come first, so that they are numbered by position.
+            columns = zip(*(extraction.recurrence(fold, state) for state in states))
+            binders[fold] = frozenset(), tuple(s.data[1] for s in states), [x for column in columns for x in column]
+    return binders
+
+
+def _idle_reports(live: list[Node]) -> Iterator[tuple[EClass, EClass]]:
+    """What a report computes from no state at all, the server can compute itself."""
+    aggregated: set[Node] = set()
+    for node in live:
+        if node.kind == "Cross":
+            if node.data[0] == "report" and node.children[0] not in aggregated:
+                yield node.eclass, node.children[0].eclass
+        elif node.kind == "State" or (aggregated and not aggregated.isdisjoint(node.children)):
+            aggregated.add(node)

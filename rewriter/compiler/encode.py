@@ -1,0 +1,253 @@
+"""A term as the flat `Source...` facts of rules/schema.egg. Nothing is reduced here."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from rewriter.compiler.spelling import balanced, filler, is_empty, path_to, spell_scalar, spell_shape
+from rewriter.language.intrinsics import GENERIC_ZERO
+from rewriter.language.scopes import Scope, Site, resolve
+from rewriter.language.terms import (
+    Block,
+    Call,
+    Foreign,
+    Intrinsic,
+    Lambda,
+    Literal,
+    Operation,
+    Reference,
+    Section,
+    Selection,
+    Struct,
+    Term,
+)
+from rewriter.language.types import FederatedType, FunctionType, StructType, TensorType, Type
+from rewriter.ops import Shape
+
+_SELECTS = ("federated_select", "federated_secure_select")
+
+
+class Source:
+    """The facts for some results, in which `inputs` may be free. `objects` are what stays outside, behind numbers."""
+
+    def __init__(self, results: Sequence[Term], inputs: Sequence[Reference] = ()) -> None:
+        self.facts: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        self.objects: list[Any] = []
+        self.has_unknown_shapes = False
+        self._inputs = {reference: number for number, reference in enumerate(inputs)}
+        self._numbers: dict[Any, int] = {}
+        self._types: dict[Any, int] = {}
+        self._stated: set[tuple[Any, ...]] = set()
+        self._nodes: dict[Any, int] = {}
+        *sites, root = resolve(Struct(results))
+        self._top = root.scope
+        self._owners = [self._top]
+        self._lambdas = {self._top: 0}
+        for site in reversed(sites):
+            if isinstance(site.term, Lambda):
+                self._nodes[site] = self._lambda(site.opens[0], site.scope.function)
+        for site in sites:
+            if not _is_builtin_function(site.term):
+                self._nodes[site] = self._encode(site, site.scope.function)
+        for number, site in enumerate(root.children):
+            node = self._node(site)
+            placed = isinstance(site.term.type_signature, FederatedType)
+            self._state("SourceResult", number, self._add(self._top, "Member", (), node) if placed else node)
+
+    def number(self, thing: Any) -> int:
+        """The number that stands for `thing` in the e-graph."""
+        if thing not in self._numbers:
+            self._numbers[thing] = len(self.objects)
+            self.objects.append(thing)
+        return self._numbers[thing]
+
+    def _encode(self, site: Site, owner: Scope) -> int:
+        term, add = site.term, partial(self._add, owner)
+        if isinstance(term, Operation):
+            return self._operation(owner, term, list(map(self._node, site.children)))
+        if is_empty(term.type_signature):
+            return add("Nothing")
+        match term:
+            case Call(function=Intrinsic() | Foreign() as function):
+                return self._builtin(owner, function, self._node(site.children[1]) if term.argument else add("Nothing"))
+            case Call():
+                function_node, *argument = map(self._node, site.children)
+                return add("Apply", (), function_node, *(argument or [add("Nothing")]))
+            case Struct():
+                return self._struct(owner, list(map(self._node, site.children)))
+            case Selection(source=Term(type_signature=FederatedType(member=member))):
+                whole = add("Member", (), self._node(site.children[0]))
+                return add("Place", (), self._field(owner, whole, term.index, member))
+            case Selection():
+                return self._field(owner, self._node(site.children[0]), term.index, term.source.type_signature)
+            case Reference() if site.scope.value:
+                return add("Bound", (), self._node(site.scope.value))
+            case Reference() if site.scope is self._top:
+                node = add("Input", (self._inputs[term],))
+                return add("Place", (), node) if term.type_signature.has_placement else node
+            case Reference():
+                return self._parameter(owner)
+            case Lambda():
+                self._body(site.opens[0], self._node(site.children[0]))
+                return self._nodes[site]
+            case Block() | Section():
+                return add("Bound", (), self._node(site.children[-1]))
+            case Literal():
+                return self._literal(term)
+        return add("Intrinsic", (GENERIC_ZERO, self._type(term.type_signature)), add("Nothing"))
+
+    def _node(self, site: Site) -> int:
+        if site not in self._nodes:
+            # A built-in that is passed around, and not called on the spot, is a lambda that calls it.
+            assert isinstance(site.term, Intrinsic | Foreign)
+            scope = Scope(self._top)
+            self._nodes[site] = self._lambda(scope, self._top)
+            self._body(scope, self._builtin(scope, site.term, self._parameter(scope)))
+        return self._nodes[site]
+
+    def _builtin(self, owner: Scope, function: Intrinsic | Foreign, argument: int) -> int:
+        name = function.uri if isinstance(function, Intrinsic) else "foreign"
+        assert isinstance(function.type_signature, FunctionType)
+        parameter = function.type_signature.parameter or StructType([])
+        lowered = name.startswith(("federated_", "generic_"))
+        if parameter.has_function and (name in _SELECTS or not lowered):
+            fields = [self._field(owner, argument, i, parameter) for i in range(len(parameter.parts))]
+            for i, type_ in enumerate(parameter.parts):
+                if type_.has_function:
+                    fields[i] = self._add(owner, "Kept", (self.number(type_),), fields[i])
+            argument = self._struct(owner, fields)
+        if lowered:
+            return self._add(owner, "Intrinsic", (name, self._type(parameter)), argument)
+        return self._add(owner, "Primitive", (name, self.number(function)), argument)
+
+    def _operation(self, owner: Scope, term: Operation, operands: list[int]) -> int:
+        name, settings, result = term.op.name, dict(term.attributes), term.type_signature
+        types = [child.type_signature for child in term.children if isinstance(child.type_signature, TensorType)]
+        kind, columns = "Other", tuple[Any, ...]()
+        if name == "cast":
+            kind, columns = "Cast", (types[0].dtype_name, result.dtype_name)
+        elif name == "where":
+            kind = "Where"
+        elif term.op.elementwise and not settings:
+            kind, columns = "Unary" if len(operands) == 1 else "Binary", (name, types[0].dtype_name)
+        elif name in ("reshape", "broadcast_to") and None not in result.shape:
+            kind, columns = "Reshape" if name == "reshape" else "BroadcastTo", (spell_shape(result.shape),)
+        elif name == "transpose":
+            kind, columns = "Transpose", (self.order(settings["axes"]),)
+        elif name == "slice" and (span := _span(types[0].shape, **settings)):
+            kind, columns = "Slice", span
+        elif name == "concatenate" and len(operands) == 2:
+            kind, columns = "Concatenate", (settings["axis"],)
+        if kind == "Other":
+            node = self._add(owner, kind, (name, self.number(term.attributes)), self._struct(owner, operands))
+        else:
+            node = self._add(owner, kind, columns, *operands)
+        for each, type_ in zip((node, *operands), (result, *types)):
+            self._shape(each, type_.shape)
+        return node
+
+    def order(self, axes: Any) -> str:
+        if list(axes) == sorted(axes):
+            self._state("SourceIdentity", spell_shape(axes))
+        return spell_shape(axes)
+
+    def _shape(self, node: int, shape: Shape) -> None:
+        if None in shape:
+            self.has_unknown_shapes = True
+            return
+        text = spell_shape(shape)
+        self._state("SourceShape", self._lambdas[self._owners[node]], node, text)
+        for axis, size in enumerate(shape):
+            self._state("Extent", text, axis, size)
+
+    def _literal(self, literal: Literal) -> int:
+        if scalar := filler(literal):
+            return self._add(self._top, "BroadcastTo", (spell_shape(literal.value.shape),), self._literal(scalar))
+        kind, *columns = spell_scalar(literal) or ("Constant", self.number(literal))
+        return self._add(self._top, str(kind), tuple(columns))
+
+    def _type(self, type_: Type) -> int:
+        if type_ not in self._types:
+            parts = (
+                [] if type_.is_local_data and not isinstance(type_, StructType) else list(map(self._type, type_.parts))
+            )
+            if isinstance(type_, TensorType):
+                self.has_unknown_shapes |= None in type_.shape
+                number = self._new_type(type_, "Tensor", type_.dtype_name, spell_shape(type_.shape))
+            elif is_empty(type_):
+                number = self._new_type(type_, "Empty")
+            elif isinstance(type_, StructType):
+                number = balanced(parts, lambda *halves: self._new_type(halves, "Product", *halves))
+            elif isinstance(type_, FunctionType):
+                number = self._new_type(type_, "Function", *[self._type(StructType([])), *parts][-2:])
+            else:
+                number = self._new_type(type_, "Placed" if parts else "Sequence", *parts)
+            self._types[type_] = number
+        return self._types[type_]
+
+    def _new_type(self, key: Any, kind: str, *columns: int | str) -> int:
+        self._state(f"Source{kind}Type", self.number(key), *columns)
+        return self.number(key)
+
+    def _struct(self, owner: Scope, fields: list[int]) -> int:
+        return balanced(fields, partial(self._add, owner, "Pair", ()))
+
+    def _field(self, owner: Scope, node: int, index: int, struct: Type) -> int:
+        for step in path_to(index, len(struct.parts)):
+            node = self._add(owner, step, (), node)
+        return node
+
+    def _lambda(self, scope: Scope, owner: Scope) -> int:
+        node = self._lambdas[scope] = len(self._owners)
+        self._owners.append(owner)
+        self._state("SourceLambda", self._lambdas[owner], node)
+        return node
+
+    def _parameter(self, scope: Scope) -> int:
+        if scope not in self._nodes:
+            self._nodes[scope] = len(self._owners)
+            self._owners.append(scope)
+        return self._nodes[scope]
+
+    def _body(self, scope: Scope, result: int) -> None:
+        self._reach(scope, result)
+        self._state("SourceBody", self._lambdas[scope], self._parameter(scope), result)
+
+    def _add(self, owner: Scope, kind: str, columns: tuple[Any, ...] = (), *operands: int) -> int:
+        key = (owner, kind, columns, operands)
+        node = self._nodes.get(key)
+        if node is None:
+            node = self._nodes[key] = len(self._owners)
+            self._owners.append(owner)
+            self.facts["Source" + kind].append((self._lambdas[owner], node, *columns, *operands))
+            for operand in operands:
+                self._reach(owner, operand)
+        return node
+
+    def _reach(self, user: Scope, node: int) -> None:
+        """Hands `node` down from its owner, through each lambda on the way, to `user`."""
+        while user is not self._owners[node] and self._state("SourceCaptured", self._lambdas[user], node):
+            assert user.parent is not None
+            user = user.parent.function
+
+    def _state(self, relation: str, *columns: Any) -> bool:
+        """Adds a fact, and tells whether it is new."""
+        if (relation, columns) in self._stated:
+            return False
+        self._stated.add((relation, columns))
+        self.facts[relation].append(columns)
+        return True
+
+
+def _is_builtin_function(term: Term) -> bool:
+    return isinstance(term, Intrinsic | Foreign) and isinstance(term.type_signature, FunctionType)
+
+
+def _span(shape: Shape, **settings: Any) -> tuple[int, int, int] | None:
+    """The axis, start and stop of a contiguous slice of a known dimension."""
+    size = shape[settings["axis"]]
+    if size is None or settings["step"] != 1:
+        return None
+    start, stop, _ = slice(settings["start"], settings["stop"]).indices(size)
+    return settings["axis"], start, max(start, stop)

@@ -1,0 +1,154 @@
+"""One run of egglog: loading facts, the schedule, the budget, and reading the tables back."""
+
+import tempfile
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from rewriter.compiler.config import Config
+from rewriter.compiler.native import bindings, new_egraph
+from rewriter.compiler.rulebook import Rule, read_rules, schema, shipped_rules
+from rewriter.language.limits import MAX_NODES, MAX_ROUNDS, LimitError
+
+# Users' rules may multiply the e-graph by this much, or add this many nodes, in at most this many rounds.
+USER_GROWTH, USER_NODES, USER_ROUNDS = 4, 20_000, 500
+
+# Calls are gated for so many rounds, once they are this deep, this many, and still multiplying.
+_GATED_ROUNDS, _GATE_DEPTH, _GATE_FRAMES = 1500, 6, 200
+
+# The type checker of egglog 13 is superlinear in the size of one rule.
+_ACTIONS_PER_RULE = 16
+
+
+class BudgetWarning(UserWarning):
+    """A user's rules did not saturate. The result is right if they are, but perhaps not canonical."""
+
+
+@dataclass
+class Statistics:
+    """What the e-graph did: how often each rule matched, its final size, and the rounds that it ran."""
+
+    rule_counts: Counter[str] = field(default_factory=Counter)
+    nodes: int = 0
+    classes: int = 0
+    iterations: int = 0
+
+
+class Engine:
+    """An e-graph with the rules installed, for one program."""
+
+    def __init__(self, egraph: Any, user_rules: Sequence[Rule], statistics: Statistics) -> None:
+        self.egraph, self.statistics = egraph, statistics
+        self._user_rules = user_rules
+        self._user_rounds = USER_ROUNDS if user_rules else 0
+        self._user_budget = 0
+        self._rounds = self._answers = 0
+        self._sizes: dict[str, int] = {}
+
+    def load(self, facts: Mapping[str, list[tuple[Any, ...]]]) -> None:
+        """Adds rows of integers and plain strings. Tables load twenty times faster than text."""
+        egg = bindings()
+        with tempfile.TemporaryDirectory(prefix="rewriter-") as folder:
+            for relation, rows in facts.items():
+                line = "\t".join(["%s"] * len(rows[0])) + "\n"
+                path = Path(folder, relation)
+                path.write_bytes("".join([line % row for row in rows]).encode())
+                self.egraph.run_program(egg.Input(egg.RustSpan(__name__, 0, 0), relation, str(path)))
+
+    def perform(self, actions: Sequence[str]) -> None:
+        """Runs actions, all in one round: on its own, each would rebuild the e-graph."""
+        self._answers += 1
+        ruleset = f"answers{self._answers}"
+        chunks = [" ".join(actions[i : i + _ACTIONS_PER_RULE]) for i in range(0, len(actions), _ACTIONS_PER_RULE)]
+        rules = "".join(f'(rule () ({text}) :ruleset {ruleset} :name "{i}")' for i, text in enumerate(chunks))
+        _run(self.egraph, f"(ruleset {ruleset}) {rules} (run {ruleset} 1)")
+
+    def saturate(self) -> None:
+        self._saturate_shipped()
+        self._user_budget = self._user_budget or USER_NODES + USER_GROWTH * self.statistics.nodes
+        while self._user_rounds and self._round("user"):
+            self._saturate_shipped()
+            self._user_rounds -= 1
+            if not self._user_rounds or self.statistics.nodes > self._user_budget:
+                self._user_rounds = 0
+                busiest = max(self._user_rules, key=lambda rule: self.statistics.rule_counts[rule.name])
+                warnings.warn(
+                    f"the rules reached their budget at {self.statistics.nodes:,} nodes, so the result may not be "
+                    f"canonical; the busiest is {busiest.name} ({busiest.location})",
+                    BudgetWarning,
+                    stacklevel=2,
+                )
+
+    def _saturate_shipped(self) -> None:
+        depth, gated_rounds, gating = 0, _GATED_ROUNDS, False
+        while True:
+            changed = self._round("")
+            if gating and gated_rounds:
+                gated_rounds -= 1
+                if self._round("gated") or changed:
+                    continue
+            frames = self._sizes["Enter"]
+            if self._round("eager"):
+                depth += 1
+                gating |= depth > _GATE_DEPTH and self._sizes["Enter"] > max(_GATE_FRAMES, 1.3 * frames)
+            elif not changed:
+                return
+
+    def _round(self, ruleset: str) -> bool:
+        """Runs a rule set once, which also gives Ctrl-C its turn. Tells whether anything changed."""
+        ran, sized = self.egraph.run_program(*_round_commands(ruleset))
+        report = ran.report
+        self._sizes = dict(sized.sizes)
+        self._rounds += not ruleset
+        self.statistics.iterations += not ruleset
+        self.statistics.nodes = sum(self._sizes.values())
+        for name, count in report.num_matches_per_rule.items():
+            if count:
+                self.statistics.rule_counts[name] += count
+        if self.statistics.nodes > MAX_NODES:
+            raise LimitError(f"with its calls inlined, the program needs more than {MAX_NODES:,} nodes")
+        if self._rounds > MAX_ROUNDS:
+            raise LimitError(f"the program needs more than {MAX_ROUNDS:,} rounds of rules: its calls nest too deep")
+        return bool(report.updated)
+
+
+@contextmanager
+def engine_for(config: Config, statistics: Statistics) -> Iterator[Engine]:
+    """Lends this thread's e-graph, and empties it afterwards: installing the rules takes longer than most programs."""
+    user_rules = read_rules(config.rules)
+    idle: dict[bool, Any] = vars(_threads).setdefault("idle", {})
+    egraph = idle.pop(config.optimize, None) or _installed(config.optimize)
+    _run(egraph, "(push)")
+    for rule in user_rules:
+        rule.install(egraph, "user")
+    yield Engine(egraph, user_rules, statistics)
+    _run(egraph, "(pop)")
+    idle[config.optimize] = egraph
+
+
+_threads = threading.local()
+
+
+def _installed(optimize: bool) -> Any:
+    egraph = new_egraph()
+    _run(egraph, schema())
+    for rule in shipped_rules(optimize):
+        rule.install(egraph)
+    # egglog plans a rule's query on its first run; doing that now keeps the plans.
+    _run(egraph, "(run 1) (run eager 1)")
+    return egraph
+
+
+@lru_cache
+def _round_commands(ruleset: str) -> list[Any]:
+    return list(new_egraph().parse_program(f"(run {ruleset} 1) (print-size)"))
+
+
+def _run(egraph: Any, text: str) -> None:
+    egraph.run_program(*egraph.parse_program(text))

@@ -1,0 +1,177 @@
+"""Extraction: one node for each class, chosen greedily and never by its number.
+
+The cheapest node is the shallowest, so a shared operand costs nothing more. Ties go to the smaller sum of the
+operands' depths, and then to a fingerprint of the structure.
+"""
+
+import heapq
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from rewriter.compiler.snapshot import EClass, Snapshot
+from rewriter.compiler.spelling import read_scalar, read_shape
+from rewriter.language.terms import Foreign, Intrinsic, Literal
+from rewriter.language.traversal import postorder
+from rewriter.language.types import TensorType, Type
+
+OPERATIONS = frozenset(
+    ["Unary", "Binary", "Where", "Cast", "BroadcastTo", "Reshape", "Transpose", "Slice", "Concatenate", "Other"]
+)
+_LITERALS = ("Number", "Special", "Constant")
+_STRUCTURE = ("Nothing", "Pair", "First", "Second", "Input", "Position", "Primitive", "Cross", "Bounded", "Select")
+
+# The column of a constructor that holds an object's number.
+_NUMBERED = {"Constant": 0, "Other": 1, "Primitive": 1}
+
+_NO_BINDERS: frozenset[EClass] = frozenset()
+
+
+class Node:
+    """A constructor of the schema with its leading columns in `data`, or one of these:
+
+    Literal (literal)   Kept (type)   Parameter (kept function)   State (fold, type)   Held (fold, side, state)
+
+    `binders` are the kept functions and the folds whose parameters it reads from within.
+    """
+
+    __slots__ = ("binders", "children", "data", "depth", "eclass", "fingerprint", "kind")
+
+    def __init__(self, kind: str, data: Any, children: list["Node"], eclass: EClass, depth: int, mark: int) -> None:
+        self.kind, self.data, self.children, self.eclass = kind, data, children, eclass
+        self.depth, self.fingerprint = depth, mark
+        self.binders: frozenset[EClass] = frozenset(data[:1]) if kind in ("Parameter", "Held") else _NO_BINDERS
+        for child in children:
+            if child.binders:
+                self.binders = child.binders if self.binders <= child.binders else self.binders | child.binders
+        if kind == "Kept":
+            self.binders -= {eclass}
+
+    def fields(self) -> list["Node"]:
+        """The nodes that a tree of pairs holds."""
+        if self.kind == "Pair":
+            return [field for child in self.children for field in child.fields()]
+        return [] if self.kind == "Nothing" else [self]
+
+
+class Recurrence(NamedTuple):
+    """One field of a fold's state: how it is read as either operand, how it starts, accumulates and merges."""
+
+    left: Node
+    right: Node
+    zero: Node
+    step: Node
+    merged: Node
+
+
+class Extraction:
+    """The chosen nodes. Given an `earlier` extraction it keeps those choices, and makes more for new classes."""
+
+    def __init__(self, snapshot: Snapshot, objects: list[Any], earlier: "Extraction | None" = None) -> None:
+        self.snapshot, self._objects = snapshot, objects
+        self.nodes: dict[EClass, Node] = earlier.nodes if earlier else {}
+        self._leaf_types: dict[EClass, Type] = {
+            **{eclass: TensorType(dtype, read_shape(shape)) for dtype, shape, eclass in snapshot.read("Tensor")},
+            **{eclass: objects[number] for number, eclass in snapshot.read("Sequence")},
+        }
+        self.orders = {eclass: read_shape(text) for text, eclass in snapshot.read("Order")}
+        self._parameters = {function: eclass for function, eclass in snapshot.read("Parameter")}
+        self._folds: dict[EClass, dict[EClass, list[EClass]]] = defaultdict(dict)
+        self._choose(self._candidates())
+        self.results = [self.node(row[1]) for row in sorted(snapshot.read("Result"), key=lambda row: row[0])]
+
+    def node(self, eclass: EClass) -> Node:
+        if eclass not in self.nodes:
+            raise ValueError("the rules left a value with no form that can be written as a term")
+        return self.nodes[eclass]
+
+    def parameter(self, kept: Node) -> Node:
+        return self.node(self._parameters[kept.eclass])
+
+    def recurrence(self, fold: EClass, state: Node) -> Recurrence:
+        return Recurrence(*map(self.node, self._folds[fold][state.eclass]))
+
+    def reach(self, roots: Iterable[Node], fold: EClass | None = None) -> list[Node]:
+        """What the roots need, operands first. A field of a state needs its recurrence.
+
+        Given a `fold`, this stays within that aggregate: it stops at each crossing.
+        """
+        pending = list(roots)
+
+        def operands(node: Node) -> list[Node]:
+            if node.kind == "State":
+                pending.extend(self.recurrence(node.data[0] if fold is None else fold, node)[2:])
+            elif node.kind == "Held":
+                pending.append(self.node(node.data[2]))
+            return [] if fold is not None and node.kind == "Cross" else node.children
+
+        return postorder(pending, operands)
+
+    def _candidates(self) -> Iterator[tuple[str, Any, int, list[EClass], EClass]]:
+        """Each row that can be written as a term: kind, data, a hash of the data, operands, class."""
+        snapshot, chosen = self.snapshot, self.nodes
+        for table in (*_LITERALS, *sorted(OPERATIONS), *_STRUCTURE):
+            sorts = snapshot.tables[table].input_sorts
+            width = len(sorts) - sorts.count("Value")
+            decoded: dict[tuple[EClass, ...], tuple[str, Any, int] | None] = {}
+            for inputs, eclass in snapshot.rows(table):
+                if eclass not in chosen:
+                    columns = tuple(inputs[:width])
+                    if columns not in decoded:
+                        decoded[columns] = self._decode(table, sorts, columns)
+                    if head := decoded[columns]:
+                        yield *head, inputs[width:], eclass
+        kept = {eclass: self._objects[number] for number, _, eclass in snapshot.read("Kept")}
+        for function, result, _ in snapshot.read("Returns"):
+            yield "Kept", (kept[function],), 1, [result], function
+        for function, eclass in self._parameters.items():
+            yield "Parameter", (function,), 2, [], eclass
+        for (fold, type_, state, *recurrence), _ in snapshot.rows("Recurrence"):
+            if type_ in self._leaf_types:
+                self._folds[fold][state] = recurrence
+                yield "State", (fold, self._leaf_types[type_]), 3, [], state
+                for side in (0, 1):
+                    yield "Held", (fold, side, state), 4 + side, [], recurrence[side]
+
+    def _decode(self, table: str, sorts: list[str], columns: tuple[EClass, ...]) -> tuple[str, Any, int] | None:
+        readers = {**self.snapshot.readers, "Type": self._leaf_types.get, "Axes": self.orders.get}
+        data = [readers[sort](column) for sort, column in zip(sorts, columns)]
+        if any(each is None for each in data):
+            return None
+        if table in _NUMBERED:
+            data[_NUMBERED[table]] = self._objects[data[_NUMBERED[table]]]
+        if table in _LITERALS:
+            literal: Literal = data[0] if table == "Constant" else read_scalar(*data)
+            return "Literal", (literal,), zlib.crc32(literal.digest)
+        # An input's number is left out, as it varies with the way that the program takes its arguments.
+        plain = [each for each in data if table != "Input" and not isinstance(each, Intrinsic | Foreign | Type)]
+        return table, tuple(data), zlib.crc32(ascii((table, plain)).encode())
+
+    def _choose(self, candidates: Iterable[tuple[str, Any, int, list[EClass], EClass]]) -> None:
+        """Knuth's generalisation of Dijkstra's search: a node is offered once its operands are chosen."""
+        chosen = self.nodes
+        waiting = defaultdict(list)
+        offers: list[tuple[int, int, int, int, Any, list[Node]]] = []
+
+        def offer(candidate: tuple[str, Any, int, list[EClass], EClass]) -> None:
+            children = []
+            for operand in candidate[3]:
+                if (child := chosen.get(operand)) is None:
+                    waiting[operand].append(candidate)
+                    return
+                children.append(child)
+            depths = [child.depth for child in children]
+            # A constant, even a broadcast one, is cheaper than any input.
+            depth = 1 + max(depths) if depths else 0 if candidate[0] in ("Literal", "Nothing") else 2
+            mark = hash((candidate[2], *[child.fingerprint for child in children]))
+            heapq.heappush(offers, (depth, sum(depths), mark, id(candidate), candidate, children))
+
+        for candidate in candidates:
+            offer(candidate)
+        while offers:
+            depth, _, mark, _, (kind, data, _, _, eclass), children = heapq.heappop(offers)
+            if eclass not in chosen:
+                chosen[eclass] = Node(kind, data, children, eclass, depth, mark)
+                for candidate in waiting.pop(eclass, ()):
+                    offer(candidate)

@@ -1,0 +1,197 @@
+"""A plan as the canonical term: for each exchange a server section, a broadcast, a client section and an aggregate."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from rewriter.compiler.aggregator import Aggregator, carried_by, packed, paths_in
+from rewriter.compiler.extract import OPERATIONS, Node
+from rewriter.compiler.plan import SECURE_SUMS, Plan, join_pieces
+from rewriter.compiler.readback import Output, Path, Typed, nodes_of, section, select
+from rewriter.language.terms import Call, Lambda, Reference, Section, Struct, Term, call_intrinsic
+from rewriter.language.traversal import postorder
+from rewriter.language.types import CLIENTS, SERVER, FederatedType, StructType, Type
+
+# Where a section runs, as the intrinsics that map there, zip there, and bring an unplaced value there.
+_SERVER = ("federated_apply", "federated_zip_at_server", "federated_value_at_server")
+_CLIENTS = ("federated_map", "federated_zip_at_clients", "federated_value_at_clients")
+_ALL_EQUAL = ("federated_map_all_equal", "federated_zip_all_equal", "federated_value_at_clients")
+_Venue = tuple[str, str, str] | None
+
+_ARRIVALS = ("Input", "Position", "Cross", "Select")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One exchange of a compiled program: the calls in its term that send data down to the clients, and back up."""
+
+    down: tuple[Call, ...]
+    up: tuple[Call, ...]
+
+    def __str__(self) -> str:
+        def calls(direction: tuple[Call, ...]) -> str:
+            return ", ".join(f"{call.function.uri} to {call.type_signature}" for call in direction) or "nothing"  # type: ignore[attr-defined]
+
+        return f"down: {calls(self.down)}; up: {calls(self.up)}"
+
+
+class Layout:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._parameter = Reference("arg", plan.signature.parameter or StructType([]))
+        self._aggregators = [Aggregator(plan.extraction, exchange) for exchange in plan.exchanges]
+        # What each section returns, by venue and number, under keys by which its users find it in `_returned`.
+        self._outputs: dict[tuple[_Venue, int], dict[Any, Output]] = defaultdict(dict)
+        self._returned: dict[Any, Term] = {}
+        self._sources: dict[Node, tuple[Term, Path]] = {}
+        self._request_outputs()
+        for venue in (_SERVER, _CLIENTS):
+            self._carry_work(venue)
+        self.stages = tuple(self._exchange(number) for number in range(1, len(plan.exchanges) + 1))
+        for venue, number in sorted(self._outputs, key=lambda key: key[1]):
+            self._run(venue, number)
+        self.term = self._function()
+
+    def _request_outputs(self) -> None:
+        plan, outputs = self._plan, self._outputs
+        for number, (exchange, aggregator) in enumerate(zip(plan.exchanges, self._aggregators), 1):
+            if exchange.crossings["down"]:
+                outputs[_SERVER, number - 1]["down", number] = carried_by(exchange.crossings["down"])
+            for node in exchange.selects:
+                keys, limit, table, function = node.children
+                outputs[_CLIENTS, number - 1]["keys", node] = keys
+                outputs[_SERVER, number - 1]["limit", node] = limit
+                outputs[_SERVER, number - 1]["table", node] = Typed([table], function.data[0].parameter[0])
+            if aggregator.reports:
+                outputs[_CLIENTS, number]["up", number] = carried_by(aggregator.uploads)
+            for route in SECURE_SUMS:
+                if sums := exchange.crossings[route]:
+                    outputs[_CLIENTS, number][route, number] = carried_by([node.children[0] for node in sums])
+        last = len(plan.exchanges)
+        for index, (type_, nodes) in enumerate(plan.outputs):
+            home: tuple[_Venue, int] = None, last
+            if isinstance(type_, FederatedType):
+                earliest = max([1, *(plan.stages[node] for node in nodes)])
+                home = (_SERVER, last) if type_.placement is SERVER else (_CLIENTS, earliest)
+                home = (_ALL_EQUAL, last) if type_.all_equal and type_.placement is CLIENTS else home
+                type_ = type_.member
+            outputs[home]["result", index] = Typed(nodes, type_)
+
+    def _carry_work(self, venue: _Venue) -> None:
+        """Has each section return what a later one in the same place would otherwise compute again."""
+        done: dict[Node, int] = {}
+        carried: dict[int, dict[Node, None]] = defaultdict(dict)
+        numbers = sorted(number for place, number in self._outputs if place == venue)
+        for number in numbers if len(numbers) > 1 else ():
+            roots = nodes_of(list(self._outputs[venue, number].values()))
+            placed: set[Node] = set()
+            for node in _walk(roots, lambda node: node in done or node.kind in _ARRIVALS):
+                if node in done:
+                    carried[done[node]][node] = None
+                if node in done or node.kind in _ARRIVALS or not placed.isdisjoint(node.children):
+                    placed.add(node)
+            # What only a branch or a loop's body computes might fail outside it.
+            for node in _walk(roots, lambda node: node in done or node.kind in (*_ARRIVALS, "Kept")):
+                if node in placed and (node.kind in OPERATIONS or node.kind == "Primitive"):
+                    done.setdefault(node, number)
+        for number, nodes in carried.items():
+            self._outputs[venue, number].update({("carried", venue, node): node for node in nodes})
+
+    def _exchange(self, number: int) -> Stage:
+        exchange, aggregator = self._plan.exchanges[number - 1], self._aggregators[number - 1]
+        down, up = [], []
+        self._run(_SERVER, number - 1)
+        self._run(_CLIENTS, number - 1)
+        if nodes := exchange.crossings["down"]:
+            down.append(self._arrive(nodes, "federated_broadcast", self._returned["down", number]))
+        for node in exchange.selects:
+            kept, operands = node.children[3], [self._returned[key, node] for key in ("keys", "limit", "table")]
+            argument = self._plan.extraction.parameter(kept)
+            function = self._operator(kept.data[0].parameter, {argument: ()}, Typed(kept.children, kept.data[0].result))
+            down.append(self._arrive([node], node.data[0], *operands, function))
+        self._run(_CLIENTS, number)
+        if aggregator.reports:
+            item = self._returned["up", number]
+            zero, *operators = aggregator.functions(item.type_signature.parts[0], self._operator)
+            up.append(self._arrive(aggregator.reports, "federated_aggregate", item, _called(zero), *operators))
+        for route in SECURE_SUMS:
+            if nodes := exchange.crossings[route]:
+                bounds = self._operator(None, {}, packed([node.children[0].children[1] for node in nodes]))
+                up.append(self._arrive(nodes, route, self._returned[route, number], _called(bounds)))
+        return Stage(tuple(down), tuple(up))
+
+    def _arrive(self, nodes: list[Node], uri: str, *operands: Term) -> Call:
+        call = call_intrinsic(uri, *operands)
+        self._sources.update({node: (call, path) for node, path in paths_in(nodes).items()})
+        return call
+
+    def _run(self, venue: _Venue, number: int) -> None:
+        """Makes one section, if anything is wanted of it, and its call."""
+        if not (outputs := self._outputs.pop((venue, number), None)):
+            return
+        output = packed(list(outputs.values()))
+        terms, paths = self._gather(output, venue, {})
+        if venue is None:
+            argument = Struct(terms) if len(terms) > 1 else terms[0] if terms else None
+            result: Term = Call(section(argument and argument.type_signature, paths, output), argument)
+        else:
+            map_, zip_, bring = venue
+            terms = [x if x.type_signature.has_placement else call_intrinsic(bring, x) for x in terms or [Struct([])]]
+            result = terms[0] if len(terms) == 1 else call_intrinsic(zip_, Struct(terms))
+            function = section(result.type_signature.parts[0], paths, output)
+            mapped = call_intrinsic(map_, function, result)
+            idle = isinstance(function.function.result, Reference) and mapped.type_signature == result.type_signature
+            result = result if idle else mapped
+        for index, key in enumerate(outputs):
+            self._returned[key] = select(result, (index,) if len(outputs) > 1 else ())
+
+    def _gather(self, output: Output, venue: _Venue, given: dict[Node, Path]) -> tuple[list[Term], dict[Node, Path]]:
+        """The terms that a section reads besides `given`, and where each node lies once they are packed."""
+        found: dict[Node, tuple[Term, Path]] = {}
+
+        def arrives(node: Node) -> bool:
+            if node in given:
+                return True
+            if node.kind == "Input":
+                found[node] = select(self._parameter, self._plan.inputs[node.data[0]][0]), ()
+            elif node.kind == "Position":
+                found[node] = call_intrinsic("federated_client_position"), ()
+            elif node.kind in _ARRIVALS:
+                found[node] = self._sources[node]
+            elif ("carried", venue, node) in self._returned:
+                found[node] = self._returned["carried", venue, node], ()
+            return node in found
+
+        _walk(nodes_of(output), arrives)
+        order = {term: i for i, term in enumerate(dict.fromkeys(term for term, _ in found.values()))}
+        return list(order), {node: (order[term], *path)[len(order) == 1 :] for node, (term, path) in found.items()}
+
+    def _operator(self, parameter: Type | None, paths: dict[Node, Path], output: Output) -> Term:
+        """An intrinsic's function operand: a section, in a closure if it reads unplaced arguments of the program."""
+        terms, outside = self._gather(output, None, paths)
+        if not terms:
+            return section(parameter, paths, output)
+        own = Reference("x", parameter) if parameter else Struct([])
+        argument = Struct([own, terms[0] if len(terms) == 1 else Struct(terms)])
+        paths = {node: (side, *path) for side, each in enumerate([paths, outside]) for node, path in each.items()}
+        return Lambda(parameter and "x", parameter, Call(section(argument.type_signature, paths, output), argument))
+
+    def _function(self) -> Term:
+        signature = self._plan.signature
+        results = (self._returned["result", index] for index in range(len(self._plan.outputs)))
+        return Lambda(signature.parameter and "arg", signature.parameter, join_pieces(signature.result, results))
+
+
+def only_section(plan: Plan, parameter: Type | None, result: Type) -> Section:
+    """The plan of local work as one section, between the members of its parameter and of its result."""
+    paths = {node: plan.inputs[node.data[0]][0] for node in plan.live if node.kind == "Input"}
+    return section(parameter, paths, Typed([node for _, nodes in plan.outputs for node in nodes], result))
+
+
+def _called(function: Term) -> Term:
+    return function.result if isinstance(function, Lambda) else Call(function)
+
+
+def _walk(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
+    return postorder(roots, lambda node: () if stop(node) else node.children)

@@ -1,0 +1,177 @@
+"""Chosen nodes back to terms."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from rewriter.compiler.extract import OPERATIONS, Node
+from rewriter.compiler.snapshot import EClass
+from rewriter.compiler.spelling import balanced, is_empty, read_shape
+from rewriter.language.terms import (
+    Call,
+    Lambda,
+    Operation,
+    Reference,
+    Section,
+    Selection,
+    Struct,
+    Term,
+    call_intrinsic,
+)
+from rewriter.language.traversal import postorder
+from rewriter.language.types import FunctionType, SequenceType, StructType, TensorType, Type
+
+# A term, a pair of trees, or the empty tuple.
+Tree: TypeAlias = Term | tuple["Tree", ...]
+Path: TypeAlias = tuple[int, ...]
+
+
+class Typed(NamedTuple):
+    """Nodes whose tensors, in order, make up a value of exactly this type."""
+
+    nodes: Sequence[Node]
+    type: Type
+
+
+# What a section returns: a node's value, a typed value, or a struct of those.
+Output: TypeAlias = Node | Typed | list["Output"]
+
+
+def section(parameter: Type | None, paths: Mapping[Node, Path], output: Output) -> Section:
+    """The section that computes `output`, and finds each node of `paths` at that path in its parameter."""
+    argument = Reference("x", parameter or StructType([]))
+    values = _read(nodes_of(output), {node: select(argument, path) for node, path in paths.items()})
+
+    def build(part: Output) -> Term:
+        if isinstance(part, Typed):
+            return assemble(part.type, (leaf for node in part.nodes for leaf in _leaves(values[node])), exactly=True)
+        return _struct(list(map(build, part))) if isinstance(part, list) else _term(values[part])
+
+    return Section(Lambda(parameter and argument.name, parameter, build(output)))
+
+
+def nodes_of(output: Output) -> list[Node]:
+    if isinstance(output, Typed):
+        return list(output.nodes)
+    return [node for part in output for node in nodes_of(part)] if isinstance(output, list) else [output]
+
+
+def select(term: Term, path: Path) -> Term:
+    for index in path:
+        term = Selection(term, index=index)
+    return term
+
+
+def operation(node: Node, operands: Sequence[Term]) -> Operation:
+    name, attributes = _signature(node)
+    try:
+        return Operation(name, *operands, **attributes)
+    except TypeError:
+        # Inlining has shown shapes that clash. That is a failure at run time, and only if this is reached.
+        types = [
+            TensorType(t.dtype, [None] * len(t.shape))
+            for x in operands
+            if isinstance(t := x.type_signature, TensorType)
+        ]
+        return Operation(name, *map(_widen, operands, types), **attributes)
+
+
+def assemble(type_: Type, leaves: Iterator[Term], exactly: bool = False) -> Term:
+    """A value for `type_`, with its field names. Inlining may have made a leaf narrower; `exactly` undoes that."""
+    if isinstance(type_, StructType):
+        return _struct([assemble(part, leaves, exactly) for part in type_], type_.names)
+    leaf = next(leaves)
+    return leaf if not exactly and type_.is_assignable_from(leaf.type_signature) else _widen(leaf, type_)
+
+
+def _read(roots: list[Node], given: Mapping[Node, Term]) -> dict[Node, Tree]:
+    order = postorder(roots, lambda node: () if node in given else node.children)
+    # A parameter is named by how deeply its function depends on others, so no name is captured and none is arbitrary.
+    levels: dict[EClass, int] = {}
+    functions: dict[EClass, FunctionType] = {}
+    for node in reversed(order):
+        if node.kind == "Kept":
+            levels[node.eclass] = 1 + max((levels.get(binder, 0) for binder in node.binders), default=0)
+            functions[node.eclass] = node.data[0]
+    values: dict[Node, Tree] = dict(given)
+    for node in order:
+        if node in given:
+            continue
+        kind, operands = node.kind, tuple([values[child] for child in node.children])
+        if kind in OPERATIONS:
+            values[node] = operation(node, _leaves(operands))
+        elif kind == "Literal":
+            values[node] = node.data[0]
+        elif kind in ("Pair", "Nothing"):
+            values[node] = operands
+        elif kind in ("First", "Second"):
+            halves = values[node.children[0]] = _unfold(operands[0])
+            assert isinstance(halves, tuple)
+            values[node] = halves[kind == "Second"]
+        elif kind == "Parameter":
+            values[node] = Reference(f"x{levels[node.data[0]]}", functions[node.data[0]].parameter)
+        elif kind == "Kept":
+            parameter, result = node.data[0].parameter, assemble(node.data[0].result, iter(_leaves(operands)))
+            values[node] = Lambda(parameter and f"x{levels[node.eclass]}", parameter, result)
+        else:
+            assert kind == "Primitive", kind
+            parameter = node.data[1].type_signature.parameter
+            values[node] = Call(node.data[1], parameter and assemble(parameter, iter(_leaves(operands))))
+    return values
+
+
+def _signature(node: Node) -> tuple[str, dict[str, Any]]:
+    match node.kind, node.data:
+        case "Unary" | "Binary", (name, _):
+            return name, {}
+        case "Cast", (_, dtype):
+            return "cast", {"dtype": dtype}
+        case "BroadcastTo" | "Reshape" as kind, (shape,):
+            return "reshape" if kind == "Reshape" else "broadcast_to", {"shape": read_shape(shape)}
+        case "Transpose", (axes,):
+            return "transpose", {"axes": axes}
+        case "Slice", (axis, start, stop):
+            return "slice", {"axis": axis, "start": start, "stop": stop, "step": 1}
+        case "Concatenate", (axis,):
+            return "concatenate", {"axis": axis}
+        case "Other", (name, attributes):
+            return name, dict(attributes)
+    return "where", {}
+
+
+def _unfold(tree: Tree) -> Tree:
+    """A struct's term as the tree of its fields."""
+    if isinstance(tree, tuple) or not isinstance(tree.type_signature, StructType):
+        return tree
+    if is_empty(tree.type_signature):
+        return ()
+    fields = [_unfold(Selection(tree, index=i)) for i in range(len(tree.type_signature))]
+    return balanced(fields, lambda first, second: (first, second))
+
+
+def _leaves(tree: Tree) -> list[Term]:
+    tree = _unfold(tree)
+    return [leaf for half in tree for leaf in _leaves(half)] if isinstance(tree, tuple) else [tree]
+
+
+def _term(tree: Tree) -> Term:
+    return _struct(_leaves(tree)) if isinstance(tree, tuple) else tree
+
+
+def _struct(fields: list[Term], names: Sequence[str | None] = ()) -> Term:
+    """A struct of the fields, or the one that they are the fields of."""
+    struct = Struct(zip(names, fields) if names else fields)
+    if fields and isinstance(first := fields[0], Selection) and first.source.type_signature == struct.type_signature:
+        if all(field is Selection(first.source, index=i) for i, field in enumerate(fields)):
+            return first.source
+    return struct
+
+
+def _widen(leaf: Term, type_: Type) -> Term:
+    given = leaf.type_signature
+    if given != type_ and isinstance(type_, TensorType):
+        return Operation("ensure_shape", leaf, shape=type_.shape)
+    if given != type_ and isinstance(type_, SequenceType) and isinstance(given, SequenceType):
+        element = Reference("x1", given.element)
+        widened = assemble(type_.element, iter(_leaves(element)), exactly=True)
+        return call_intrinsic("sequence_map", Lambda(element.name, given.element, widened), leaf)
+    return leaf
