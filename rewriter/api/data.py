@@ -129,5 +129,5 @@ def _arranged(client: Mapping[str, Array], type_: Type, name: str, id_: Any) -> 
         return cells
     if len(cells) != 1:
         vector = TensorType(type_.dtype, (None, *type_.shape))
-        raise ValueError(f"client {id_!r} has {len(cells)} rows, but {name!r} is one {type_}; make it a {vector}")
+        raise ValueError(f"client {id_!r} has {len(cells)} rows, but {name!r} is one {type_}; make it {vector}")
     return cells[0]

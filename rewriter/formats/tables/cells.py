@@ -137,6 +137,8 @@ def _number(numeral: str | None, marks: str, limits: np.iinfo[Any] | np.finfo[An
             raise ValueError(_ONLY_FLOATS)
         return np.nan
     readings = {numeral.translate(_TO_PLAIN[mark]) for mark in marks if _NUMBER[mark].fullmatch(numeral)}
+    if len(readings) > 1 and isinstance(limits, np.iinfo):
+        readings = {reading for reading in readings if float(reading).is_integer()} or readings
     if len(readings) != 1:
         choice = 'say which mark is the decimal one, with --decimal or decimal=","'
         if readings:

@@ -1,0 +1,86 @@
+"""What compiling did to a program, and what it saved."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from rewriter.api.compiling import compile
+from rewriter.api.computation import Computation, to_computation
+from rewriter.compiler.config import Config
+from rewriter.formats.plan.dataflow import Costs, measure
+from rewriter.formats.plan.page import page
+from rewriter.language.program import Program
+from rewriter.language.terms import Term
+from rewriter.runtime.arguments import parameter_name
+
+_COST_LABELS = {"down": "bytes down per client", "up": "bytes up per client"}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """Its `str` is a report, and `html()` a page with both dataflow graphs.
+
+    `rule_counts` has the rules that fired, busiest first. `nodes`, `classes` and `iterations` are the e-graph's.
+    """
+
+    source: Computation
+    result: Computation
+    before: Costs
+    after: Costs
+    rule_counts: dict[str, int]
+    nodes: int
+    classes: int
+    iterations: int
+
+    def html(self) -> str:
+        name = parameter_name(self.source)
+        return page(self.source, self.result, name, self._cost_rows(), self._rule_rows(), f"E-graph: {self._size()}.")
+
+    def __str__(self) -> str:
+        parts = {
+            "source": self.source,
+            "rules that fired": _aligned(self._rule_rows()) or "none",
+            "e-graph": self._size(),
+            "canonical form": self.result,
+            "costs": _aligned(self._cost_rows()),
+        }
+        return "\n\n".join(f"# {heading}\n{part}" for heading, part in parts.items())
+
+    __repr__ = __str__
+
+    def _size(self) -> str:
+        return f"{self.nodes:,} nodes in {self.classes:,} classes, after {self.iterations:,} iterations"
+
+    def _rule_rows(self) -> list[list[str]]:
+        return [[name, f"{count:,}"] for name, count in self.rule_counts.items()]
+
+    def _cost_rows(self) -> list[list[str]]:
+        rows = [["", "before", "after"]]
+        for field in dataclasses.fields(Costs):
+            figures = (getattr(costs, field.name) for costs in (self.before, self.after))
+            cells = (f"{figure:,}" if isinstance(figure, int) else str(figure) for figure in figures)
+            rows.append([_COST_LABELS.get(field.name, field.name), *cells])
+        return rows
+
+
+def explain(comp: Program | Term, config: Config | None = None) -> Explanation:
+    """Compiles `comp`, and reports the rules that fired, the e-graph's size, and the costs before and after."""
+    source = to_computation(comp)
+    result = compile(source, config)
+    statistics = result.statistics
+    after = dataclasses.replace(measure(result), exchanges=len(result.stages))
+    fired = sorted((-count, name) for name, count in statistics.rule_counts.items() if count)
+    return Explanation(
+        source,
+        result,
+        after if source.term is result.term else measure(source),
+        after,
+        {name: -count for count, name in fired},
+        statistics.nodes,
+        statistics.classes,
+        statistics.iterations,
+    )
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)

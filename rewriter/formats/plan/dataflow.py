@@ -1,0 +1,270 @@
+"""A program as it would run, followed through its calls with no data: what it costs, and its graph of steps."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from rewriter.language import intrinsics, terms
+from rewriter.language.limits import MAX_TERMS, LimitError
+from rewriter.language.program import Program
+from rewriter.language.scopes import Scope, Site, resolve
+from rewriter.language.traversal import Recursion, postorder, trampoline
+from rewriter.language.types import SERVER, FederatedType, FunctionType, StructType, TensorType, Type, leaves
+
+Place: TypeAlias = Literal["server", "clients", "network", "unplaced"]
+
+_LOCAL = ("federated_apply", "federated_map", "federated_eval", "generic_")
+_PLUMBING = ("federated_zip", "federated_value")
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Bytes for each client. `unsized` counts the strings, sequences and tensors of unknown shape sent besides."""
+
+    bytes: int = 0
+    unsized: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.bytes:,} + {self.unsized:,} unsized" if self.unsized else f"{self.bytes:,}"
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What one run takes. `operations` are those of the sections, with a loop's body and each branch counted once."""
+
+    exchanges: int
+    broadcasts: int
+    aggregations: int
+    sections: int
+    operations: int
+    down: Traffic
+    up: Traffic
+
+
+@dataclass(eq=False)
+class Step:
+    """One box of the graph. `number` orders the steps so that each comes after its inputs."""
+
+    number: int
+    title: str
+    place: Place
+    type_: Type
+    inputs: list[Step]
+    note: str = ""
+    is_end: bool = False
+
+
+def measure(program: Program) -> Costs:
+    """As written, no two aggregations share an exchange, and no two broadcasts do."""
+    counts = _Walk(program, max_steps=0).counts
+    return Costs(
+        max(counts["aggregations"], counts["broadcasts"]),
+        *(counts[name] for name in ("broadcasts", "aggregations", "sections", "operations")),
+        *(Traffic(counts[way], counts[f"unsized {way}"]) for way in ("down", "up")),
+    )
+
+
+def graph(program: Program, parameter_name: str, max_steps: int) -> list[Step] | None:
+    """The steps, from the arguments to the results; None if there are more than `max_steps`."""
+    try:
+        return _Walk(program, max_steps, parameter_name).steps
+    except LimitError:
+        return None
+
+
+@dataclass(eq=False)
+class _Frame:
+    """One call of a lambda. A call made twice has one frame, which is what keeps a walk short."""
+
+    scope: Scope
+    outer: _Frame | None
+    argument: Any
+    values: dict[Site, Any] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    callees: list[_Frame] = field(default_factory=list)
+    is_section: bool = False
+
+
+@dataclass(frozen=True)
+class _Closure:
+    site: Site
+    frame: _Frame
+
+
+# A value is a closure, a tuple of values, or the set of steps that some data comes from.
+_NOWHERE: frozenset[Step] = frozenset()
+
+
+class _Walk:
+    """With `max_steps` of 0 it only counts. All data then looks alike, so each function is followed once."""
+
+    def __init__(self, program: Program, max_steps: int, parameter_name: str = "") -> None:
+        self.max_steps = max_steps
+        self.steps: list[Step] = []
+        self.calls: dict[tuple[_Closure, Any], tuple[Any, _Frame]] = {}
+        self.sections: list[tuple[Step, _Frame]] = []
+        root, signature = resolve(program.term)[-1], program.type_signature
+        top = _Frame(root.scope, None, None)
+        argument = signature.parameter and self._arguments(parameter_name, signature.parameter)
+        result = trampoline(self._call(trampoline(self._value(root, top)), argument, top))
+        if not signature.has_placement:
+            top.is_section = True
+            result = self._step("section", signature.result, argument or _NOWHERE, frame=top)
+        self._results("result", signature.result, result)
+        totals: dict[_Frame, Counter[str]] = {}
+        for frame in postorder([top], lambda frame: frame.callees):
+            totals[frame] = frame.counts.copy()
+            for callee in frame.callees:
+                totals[frame].update(totals[callee])
+            if frame.is_section:
+                totals[frame].update(sections=1, operations=totals[frame]["all operations"])
+        self.counts = totals[top]
+        for step, frame in self.sections:
+            count = totals[frame]["operations"]
+            step.note = f"{count:,} operation{'s' * (count != 1)}"
+
+    def _arguments(self, name: str, type_: Type, prefix: str = "") -> Any:
+        if isinstance(type_, StructType) and type_.has_placement:
+            names = [f"{prefix}{label}" if label else f"{name}[{i}]" for i, label in enumerate(type_.names)]
+            return tuple(self._arguments(label, part, f"{label}.") for label, part in zip(names, type_))
+        return self._step(name, type_, _NOWHERE, is_end=True)
+
+    def _results(self, name: str, type_: Type, value: Any) -> None:
+        if isinstance(type_, StructType) and type_.has_placement:
+            for i, (label, part) in enumerate(type_.items()):
+                self._results(f"{name}.{label}" if label else f"{name}[{i}]", part, _field(value, i))
+        else:
+            self._step(name, type_, value, is_end=True)
+
+    def _step(
+        self, title: str, type_: Type, inputs: Any, note: str = "", frame: _Frame | None = None, is_end: bool = False
+    ) -> frozenset[Step]:
+        if not self.max_steps:
+            return _NOWHERE
+        if len(self.steps) == self.max_steps:
+            raise LimitError(f"the program has more than {self.max_steps} steps")
+        sources = sorted(_sources(inputs), key=lambda step: step.number)
+        step = Step(len(self.steps), title, "network" if note else _place(type_), type_, sources, note, is_end)
+        self.steps.append(step)
+        if frame:
+            self.sections.append((step, frame))
+        return frozenset([step])
+
+    def _value(self, site: Site, frame: _Frame) -> Recursion[Any]:
+        while frame.scope is not site.scope.function:
+            assert frame.outer is not None
+            frame = frame.outer
+        if site in frame.values:
+            return frame.values[site]
+        term = site.term
+        operands = []
+        for child in () if isinstance(term, terms.Lambda) else site.children:
+            operands.append((yield self._value(child, frame)))
+        match term:
+            case terms.Reference() if site.scope.value:
+                value = yield self._value(site.scope.value, frame)
+            case terms.Reference():
+                value = frame.argument or _NOWHERE
+            case terms.Lambda() | terms.Intrinsic() if isinstance(term.type_signature, FunctionType):
+                value = _Closure(site, frame)
+            case terms.Block() | terms.Section():
+                value = operands[-1]
+            case terms.Struct():
+                value = tuple(operands) if any(operands) else _NOWHERE
+            case terms.Selection():
+                value = _field(operands[0], term.index)
+            case terms.Call():
+                value = yield self._call(operands[0], operands[1] if operands[1:] else _NOWHERE, frame)
+            case _:
+                frame.counts["all operations"] += isinstance(term, terms.Operation)
+                value = _sources(tuple(operands))
+        frame.values[site] = value
+        return value
+
+    def _call(self, function: Any, argument: Any, caller: _Frame) -> Recursion[Any]:
+        if not isinstance(function, _Closure):
+            return _sources((function, argument))
+        if isinstance(function.site.term, terms.Intrinsic):
+            return (yield self._intrinsic(function.site.term, argument, caller))
+        if (function, argument) not in self.calls:
+            if len(self.calls) >= (100 * self.max_steps or MAX_TERMS):
+                raise LimitError("the program makes too many different calls to follow")
+            frame = _Frame(function.site.opens[0], function.frame, argument)
+            self.calls[function, argument] = (yield self._value(function.site.children[0], frame)), frame
+        value, frame = self.calls[function, argument]
+        caller.callees.append(frame)
+        return value
+
+    def _intrinsic(self, intrinsic: terms.Intrinsic, argument: Any, caller: _Frame) -> Recursion[Any]:
+        uri, signature = intrinsic.uri, intrinsic.type_signature
+        assert isinstance(signature, FunctionType)
+        if uri.startswith(_PLUMBING):
+            return argument
+        is_many = intrinsics.arity(uri) > 1
+        types = signature.parts[0].parts if is_many else signature.parts[:-1]
+        operands = [_field(argument, i) for i in range(len(types))] if is_many else [argument]
+        # The intrinsic's functions run in a frame of their own, and what they capture is an input too.
+        inside, inputs = _Frame(caller.scope, None, None), _sources(argument)
+        for operand in operands:
+            if isinstance(operand, _Closure):
+                inputs |= _sources((yield self._call(operand, _NOWHERE, inside)))
+        title = uri.removeprefix("federated_")
+        if not signature.has_placement or uri.startswith(_LOCAL):
+            inside.counts["all operations"] += uri.startswith("generic_") * len(_tensors(signature.result))
+            caller.callees.append(inside)
+            if not signature.has_placement:
+                return inputs
+            inside.is_section = True
+            return self._step(title, signature.result, inputs, frame=inside)
+        if not types:
+            return self._step(title, signature.result, inputs)
+        down, up = _traffic(uri, types, signature.result)
+        caller.counts["aggregations" if _place(signature.result) == "server" else "broadcasts"] += 1
+        caller.counts.update(
+            {"down": down.bytes, "unsized down": down.unsized, "up": up.bytes, "unsized up": up.unsized}
+        )
+        notes = [f"bytes {way}: {traffic}" for way, traffic in (("down", down), ("up", up)) if traffic != Traffic()]
+        return self._step(title, signature.result, inputs, note=", ".join(notes) or "no bytes")
+
+
+def _field(value: Any, index: int) -> Any:
+    return value[index] if isinstance(value, tuple) else value
+
+
+def _sources(value: Any) -> frozenset[Step]:
+    if isinstance(value, tuple):
+        return _NOWHERE.union(*map(_sources, value))
+    return value if isinstance(value, frozenset) else _NOWHERE
+
+
+def _place(type_: Type) -> Place:
+    placed = [leaf for leaf in leaves(type_) if isinstance(leaf, FederatedType)]
+    return "unplaced" if not placed else "server" if placed[0].placement is SERVER else "clients"
+
+
+def _traffic(uri: str, operands: tuple[Type, ...], result: Type) -> tuple[Traffic, Traffic]:
+    """What goes down to each client, and what comes up."""
+    if uri == "federated_broadcast":
+        return _size(operands[0]), Traffic()
+    if uri.endswith("select"):
+        keys, each = _size(operands[0]), _size(result.parts[0].parts[0])
+        count = keys.bytes // 4
+        return Traffic(unsized=1) if keys.unsized else Traffic(count * each.bytes, count * each.unsized), keys
+    return Traffic(), _size(StructType(operands[:2]) if uri == "federated_weighted_mean" else operands[0])
+
+
+def _tensors(type_: Type) -> list[Type]:
+    return [each for leaf in leaves(type_) for each in leaves(leaf.member if isinstance(leaf, FederatedType) else leaf)]
+
+
+def _size(type_: Type) -> Traffic:
+    tensors = _tensors(type_)
+    sizes = [
+        each.dtype.itemsize * math.prod(size or 0 for size in each.shape)
+        for each in tensors
+        if isinstance(each, TensorType) and None not in each.shape and each.dtype.kind != "U"
+    ]
+    return Traffic(sum(sizes), len(tensors) - len(sizes))
