@@ -5,10 +5,11 @@ import linecache
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from rewriter.language.program import Program
-from rewriter.language.terms import Lambda
+from rewriter.language.terms import Lambda, Section
 from rewriter.language.types import FederatedType, StructType, Type
 from rewriter.runtime.conversion import Mismatch, fields_of, from_python, step, wrong
 from rewriter.runtime.sources import Shards, Stacked
@@ -21,8 +22,8 @@ Hook = Callable[[Any, Type, str], Any]
 
 def parameter_name(program: Program) -> str:
     """What to call a program's only parameter."""
-    named = getattr(program, "parameter_name", None)
-    return named or (program.term.parameter_name if isinstance(program.term, Lambda) else None) or "arg"
+    function = program.term.function if isinstance(program.term, Section) else program.term
+    return (function.parameter_name if isinstance(function, Lambda) else None) or "arg"
 
 
 def bind(parameter: Type | None, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], hook: Hook) -> Any:
@@ -102,11 +103,17 @@ def checked_count(num_clients: Any) -> int | None:
     return operator.index(num_clients)
 
 
+def caller() -> tuple[FrameType | None, int]:
+    """The innermost frame outside this package, and its `stacklevel` for a warning by the function that asks."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
 def at_call_site(mismatch: Mismatch, program: Program) -> TypeError:
     """The error to show: it names the computation and the line that called it."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
+    frame, _ = caller()
     placed = mismatch.argument or mismatch.client or mismatch.path
     message = f"in a call of {program.name}, {mismatch if placed else mismatch.problem}"
     if frame:

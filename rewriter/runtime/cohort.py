@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -70,21 +71,35 @@ class ClientArgument:
 
 @dataclass(frozen=True)
 class Shard:
-    """Some clients, not yet loaded. `index` is None where the call has no `Shards`."""
+    """Some clients, not yet loaded. `index` is None where the call has no `Shards`.
+
+    `num_clients` is what the caller said, or with `again`, what an earlier pass found.
+    """
 
     index: int | None
     arguments: tuple[ClientArgument, ...]
     loaders: tuple[Loader | None, ...]
     num_clients: int | None = None
+    again: bool = False
+
+    def select(self, numbers: Sequence[int]) -> "Shard":
+        """The same clients with only these arguments."""
+        arguments, loaders = tuple([self.arguments[i] for i in numbers]), tuple([self.loaders[i] for i in numbers])
+        return Shard(self.index, arguments, loaders, self.num_clients, self.again)
 
     def name(self, client: int) -> str:
         return f"client {client}" if self.index is None else f"shard {self.index}, client {client}"
 
     def load(self) -> "Shard":
-        """This shard with its members at hand, and its `num_clients` if anything tells it."""
+        """This shard with its members at hand."""
         arguments = tuple(map(self._load, self.arguments, self.loaders))
-        counts = self.check_counts([(argument, argument.count) for argument in arguments])
-        return Shard(self.index, arguments, (None,) * len(arguments), counts)
+        self.check_counts([(argument, argument.count) for argument in arguments])
+        return Shard(self.index, arguments, (None,) * len(arguments), self.num_clients, self.again)
+
+    @property
+    def count(self) -> int | None:
+        """The number of clients, if it is known without reading them."""
+        return next((x.count for x in self.arguments if x.count is not None), self.num_clients)
 
     def _load(self, argument: ClientArgument, loader: Loader | None) -> ClientArgument:
         if loader is None:
@@ -101,19 +116,18 @@ class Shard:
             error.add_note(f"while loading shard {self.index} of argument {argument.name}")
             raise
 
-    def check_counts(self, counts: Sequence[tuple[ClientArgument, int | None]], partial: bool = False) -> int | None:
-        """The one number of clients. With `partial`, the larger counts are only of those read so far."""
-        known = [(f"argument {argument.name} has", count) for argument, count in counts if count is not None]
-        known += [] if self.num_clients is None else [("num_clients is", self.num_clients)]
-        if not known:
-            return None
-        (short, fewest), (long, most) = min(known, key=lambda pair: pair[1]), max(known, key=lambda pair: pair[1])
-        if fewest != most:
-            raise ValueError(
-                f"the numbers of clients differ: {short} {fewest}, but {long} {'more' if partial else most}, "
-                f"so {self.name(fewest)} lacks a value"
+    def check_counts(self, counts: Sequence[tuple[ClientArgument, int | None]], unfinished: bool = False) -> None:
+        """Checks that there is one number of clients. The larger counts may be `unfinished`: of those read so far."""
+        known = [(count, f"argument {x.name} has", x.count) for x, count in counts if count is not None]
+        if self.num_clients is not None:
+            known.append(
+                (self.num_clients, "an earlier pass found" if self.again else "num_clients is", self.num_clients)
             )
-        return most
+        if known and (fewest := min(known, key=itemgetter(0)))[0] != (most := max(known, key=itemgetter(0)))[0]:
+            raise ValueError(
+                f"the numbers of clients differ: {fewest[1]} {fewest[0]}, "
+                f"but {most[1]} {most[2] or ('more' if unfinished else most[0])}, so {self.name(fewest[0])} lacks a value"
+            )
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """Each client's members of a loaded shard, as the interpreter's values."""
@@ -121,7 +135,7 @@ class Shard:
         for client in itertools.count():
             items = [list(itertools.islice(stream, 1)) for stream in streams]
             if not all(items) or client == self.num_clients:
-                self.check_counts([(x, client + len(item)) for x, item in zip(self.arguments, items)], partial=True)
+                self.check_counts([(x, client + len(item)) for x, item in zip(self.arguments, items)], unfinished=True)
                 return
             yield tuple(x.convert(item[0], self.name(client)) for x, item in zip(self.arguments, items))
 

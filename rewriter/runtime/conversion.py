@@ -67,6 +67,11 @@ def to_python(value: Any, type_: Type) -> Any:
     return np.array(value, order="C") if value.ndim else value[()]
 
 
+def copied(value: Any) -> Any:
+    """A copy of one of the interpreter's unplaced values."""
+    return type(value)(map(copied, value)) if isinstance(value, tuple | list) else np.array(value, order="C")
+
+
 def fields_of(value: Any, struct: StructType) -> Sequence[Any]:
     """A value's fields in the struct's order. Names bind where both have them."""
     if type(value) in (tuple, list) or (isinstance(value, Fields) and not hasattr(value, "_fields")):
@@ -131,11 +136,12 @@ def to_array(value: Any, type_: TensorType) -> Array:
             array = np.array(value)
     except (ValueError, TypeError):
         raise wrong(type_, value, "it is not a rectangular array") from None
-    if isinstance(value, list | tuple) and array.size:
-        # NumPy reads [2**63, 1] as floats, and [1, "a"] as strings.
-        inexact = array.dtype.kind == "f" and type_.dtype.kind in "iu"
-        if inexact or (array.dtype.kind == "U" and not all(isinstance(x, str) for x in np.array(value, object).flat)):
-            return np.array(value, object)
+    # NumPy reads [2**63, 1] as floats, and [1, "a"] as strings.
+    inexact = array.dtype.kind == "f" and type_.dtype.kind in "iu"
+    if isinstance(value, list | tuple) and (inexact or array.dtype.kind == "U"):
+        items = [x.item() if isinstance(x, np.ndarray | np.generic) else x for x in np.array(value, object).flat]
+        if not all(isinstance(x, str) for x in items):
+            return np.array(items, object).reshape(array.shape)
     return array
 
 

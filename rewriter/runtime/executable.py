@@ -1,0 +1,106 @@
+"""Calls a canonical form on the fast path."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rewriter.language.containers import pack
+from rewriter.language.program import Program
+from rewriter.language.types import CLIENTS, FederatedType, StructType, Type
+from rewriter.runtime.arguments import at_call_site, bind, caller, checked_count, parameter_name
+from rewriter.runtime.cohort import ClientArgument, check_total, split
+from rewriter.runtime.conversion import Mismatch, to_python
+from rewriter.runtime.interpreting import interpret
+from rewriter.runtime.settings import current_settings
+from rewriter.runtime.vectorised.batches import Batch, from_members, to_members
+from rewriter.runtime.vectorised.graph import flatten
+from rewriter.runtime.vectorised.job import Job
+from rewriter.runtime.vectorised.plan import Pass, Plan
+from rewriter.runtime.vectorised.reading import one_shot
+
+
+class Executable:
+    """A canonical form, planned once for any number of clients. Several threads may run it at once.
+
+    The parameter is named as in `source`, if that is given. A program that takes or returns a function is interpreted.
+    """
+
+    def __init__(self, program: Program, source: Program | None = None) -> None:
+        self._name = parameter_name(source or program)
+        self.program, signature = program, program.type_signature
+        higher_order = any(part.has_function for part in signature.parts)
+        self._plan = None if higher_order else Plan(program.term, signature.bare)
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, num_clients: int | None = None) -> Any:
+        program, plan = self.program, self._plan
+        if plan is None:
+            return interpret(program, args, kwargs, num_clients=num_clients)
+        try:
+            bound = bind(plan.signature.parameter, self._name, args, kwargs, ClientArgument.of)
+            given = [] if bound is None else flatten(bound)
+            call = _Call(plan, [x for x in given if isinstance(x, ClientArgument)], checked_count(num_clients))
+            values = (x for x in given if not isinstance(x, ClientArgument))
+            inputs = [from_members([value], type_)[0] for value, type_ in zip(values, plan.parameters)]
+            with np.errstate(all="ignore"):
+                results = plan.server.run(1, [[call], *inputs])
+        except Mismatch as mismatch:
+            raise at_call_site(mismatch, program) from None
+        for doubt in call.doubts:
+            warnings.warn(doubt, RuntimeWarning, stacklevel=caller()[1])
+        return _to_python(iter(results[1:]), program.type_signature.result)
+
+
+class _Call:
+    """The clients of one call. The first pass counts them, and checks the arguments that no later pass reads."""
+
+    def __init__(self, plan: Plan, arguments: list[ClientArgument], num_clients: int | None) -> None:
+        self.num_clients, self.settings = num_clients, current_settings()
+        self.doubts: dict[str, None] = {}
+        self.counts: Sequence[int] | None = None
+        self.last_pass = {number: each.index for each in plan.passes for number in each.arguments}
+        once = [i for i, argument in enumerate(arguments) if isinstance(argument.members, Iterator)]
+        for number in once:
+            readers = sum(number in each.arguments for each in plan.passes)
+            counts_too = (
+                num_clients is None and all(self.last_pass.get(i) for i in once) and len(once) == len(arguments)
+            )
+            if readers + counts_too > 1:
+                raise ValueError(one_shot(f"argument {arguments[number].name}"))
+        self.first_reads = [i for i in range(len(arguments)) if i not in once or not self.last_pass.get(i)]
+        if plan.passes and not arguments and num_clients is None:
+            raise ValueError("no argument tells how many clients there are: pass num_clients=")
+        self.shards = split(arguments, num_clients)
+
+    def run_pass(self, pass_: Pass, held: list[Batch], kept: list[list[Any]]) -> list[Batch]:
+        numbers = list(dict.fromkeys(pass_.arguments + ([] if pass_.index else self.first_reads)))
+        shards = [shard.select(numbers) for shard in self.shards]
+        if self.counts is not None:
+            ends = itertools.pairwise([0, *itertools.accumulate(self.counts)])
+            types = [FederatedType(value.type_, CLIENTS) for value in pass_.kept]
+            for i, (start, stop) in enumerate(ends):
+                earlier = [ClientArgument("kept", type_, members[start:stop]) for type_, members in zip(types, kept)]
+                arguments, loaders = (*shards[i].arguments, *earlier), (*shards[i].loaders, *[None] * len(earlier))
+                shards[i] = replace(
+                    shards[i], arguments=arguments, loaders=loaders, num_clients=stop - start, again=True
+                )
+        again = [self.last_pass.get(number, 0) > 0 for number in numbers]
+        job = Job(pass_, held, again + [False] * len(kept), self.settings)
+        root = (self.settings.scheduler or Job.run_all)(job, shards)
+        check_total(sum(root.counts), self.num_clients)
+        self.counts = root.counts
+        self.doubts.update(dict.fromkeys(root.doubts))
+        return job.finish(root)
+
+
+def _to_python(batches: Iterator[Batch], type_: Type) -> Any:
+    if isinstance(type_, StructType):
+        return pack(type_, [_to_python(batches, part) for part in type_])
+    if not isinstance(type_, FederatedType):
+        return to_python(to_members([next(batches)], type_, 1)[0], type_)
+    if type_.all_equal:
+        return _to_python(batches, type_.member)
+    return [to_python(member, type_.member) for member in next(batches)]

@@ -1,0 +1,65 @@
+"""How the fast path runs, for the calls made in a `with` block."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rewriter import extras
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `local_runtime`. `scheduler(job, shards)` stands in for `Job.run_all`, to run a pass elsewhere."""
+
+    block_size: int | None = None
+    threads: int | None = None
+    native: bool | None = None
+    fan_in: int = 8
+    scheduler: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in ("block_size", 1), ("threads", 1), ("fan_in", 2):
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < least):
+                raise ValueError(f"{name} is a whole number from {least}, not {value!r}")
+        if self.native not in (None, True, False):
+            raise ValueError(f"native is True, False or None, not {self.native!r}")
+
+
+_DEFAULT = Settings()
+_settings: ContextVar[Settings] = ContextVar("settings", default=_DEFAULT)
+current_settings = _settings.get
+
+
+@contextlib.contextmanager
+def using(**changes: Any) -> Iterator[None]:
+    """Changes the current settings, but for those given as None."""
+    token = _settings.set(replace(_settings.get(), **{k: v for k, v in changes.items() if v is not None}))
+    try:
+        yield
+    finally:
+        _settings.reset(token)
+
+
+def local_runtime(
+    *, block_size: int | None = None, threads: int | None = None, native: bool | None = None, fan_in: int | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Tunes the calls that this thread makes in a `with` block. What is left out stays as it is.
+
+    block_size  how many clients run at a time; by default, as many as suit the cache
+    threads     by default one for each core, or only the caller's where clients run foreign functions
+    native      whether client work is compiled to machine code; by default, if that is installed and repays its cost
+    fan_in      how many shards' results are merged at a time; by default 8
+
+    `threads` never changes a result. The others may change how floats round.
+    """
+    if native:
+        extras.require("numba", "native=True")
+    return using(block_size=block_size, threads=threads, native=native, fan_in=fan_in)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

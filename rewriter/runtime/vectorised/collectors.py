@@ -1,0 +1,184 @@
+"""What a sink does with the clients' items: makes a state of each block, merges states, and finishes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rewriter.language.traversal import Recursion, trampoline
+from rewriter.language.types import StructType, TensorType
+from rewriter.ops import OPS, Array
+from rewriter.runtime.vectorised import laws
+from rewriter.runtime.vectorised.batches import Batch, Sequences, concatenate, spread, take, to_members
+from rewriter.runtime.vectorised.control import Runnable, fold
+from rewriter.runtime.vectorised.graph import Node
+
+# How many clients in a row one lane of a fold takes.
+_GROUP = 16
+_UFUNCS = {"least": np.minimum, "greatest": np.maximum}
+
+
+class Collector:
+    """`held` are the sink's inputs from the server. It is `ordered` if it must see neighbours together and in order."""
+
+    ordered = False
+
+    def __init__(self, node: Node, held: list[Batch]) -> None:
+        self.node, self.held = node, held
+
+    def collect(self, count: int, items: list[Batch]) -> Any:
+        """The state of one or more clients."""
+        raise NotImplementedError
+
+    def merge(self, first: Any, second: Any) -> Any:
+        return first + second
+
+    def finish(self, state: Any) -> list[Batch]:
+        """The sink's outputs. The state is None if there are no clients."""
+        raise NotImplementedError
+
+    def doubt(self, count: int, items: list[Batch]) -> str | None:
+        """Why the result may depend on how clients are grouped, if these items show a reason."""
+        return None
+
+    @property
+    def type_(self) -> TensorType:
+        assert isinstance(self.node.outputs[0].type_, TensorType)
+        return self.node.outputs[0].type_
+
+
+class Reduction(Collector):
+    """One operation over all items, and last over `zero`. Sums of floats are kept in float64."""
+
+    def collect(self, count: int, items: list[Batch]) -> Array:
+        name, dtype, (batch,) = self.node.detail, self.type_.dtype, items
+        if name == "add" and dtype.kind != "b":
+            wide = np.dtype(np.float64) if dtype.kind == "f" else dtype
+            if len(batch) < count:
+                return batch[0].astype(wide) * np.array(count).astype(wide)  # type: ignore[no-any-return]
+            return _reduce(np.add, batch, dtype=wide, initial=wide.type(-0.0))
+        result = _reduce(_UFUNCS.get(name) or getattr(np, name), spread(batch, count), dtype=dtype)
+        if name in _UFUNCS and dtype.kind == "f" and not result.all():
+            # NumPy does not tell 0.0 from -0.0.
+            zero = dtype.type(-0.0 if name == "least" else 0.0)
+            present = ((batch == 0) & (np.signbit(batch) == np.signbit(zero))).any(axis=0)
+            result = np.where(result == 0, np.where(present, zero, -zero), result)
+        return result
+
+    def merge(self, first: Array, second: Array) -> Array:
+        return np.asarray(OPS[self.node.detail].kernel(np.asarray(first), np.asarray(second)))
+
+    def finish(self, state: Array | None) -> list[Batch]:
+        (zero,) = self.held
+        return [zero if state is None else self.merge(zero[0, ...], state).astype(zero.dtype)[np.newaxis]]
+
+    def doubt(self, count: int, items: list[Batch]) -> str | None:
+        counts_again = self.node.detail in ("add", "logical_xor", "bitwise_xor")
+        return laws.not_an_identity(self.held[0][0]) if counts_again and self.held[0].any() else None
+
+
+def _reduce(ufunc: np.ufunc, batch: Array, **options: Any) -> Array:
+    """Reduces over the lanes. NumPy's inner loop runs along a row, so short rows are first laid end to end."""
+    row = batch.size // len(batch)
+    if 1 < row <= 64 and len(batch) >= 1024:
+        whole = len(batch) // 256 * 256
+        folded = ufunc.reduce(batch[:whole].reshape(-1, 256 * row), **options).reshape(256, *batch.shape[1:])
+        batch = np.concatenate([folded, batch[whole:]])
+    return np.asarray(ufunc.reduce(batch, **options))
+
+
+class SecureSum(Collector):
+    """An exact sum, in Python's integers, of items that are checked against their bound."""
+
+    def _bound(self) -> int:
+        kind, bound = self.node.detail, int(self.held[0][0])
+        if bound < (kind == "modulus"):
+            raise ValueError(f"a secure sum cannot have {kind} {bound}")
+        return bound
+
+    def collect(self, count: int, items: list[Batch]) -> Array:
+        kind, bound, batch = self.node.detail, int(self.held[0][0]), spread(items[0], count)
+        if kind != "modulus" and bound >= 0 and batch.size:
+            highest = bound if kind == "max_input" else 2 ** min(bound, 64) - 1
+            if not 0 <= int(batch.min()) <= int(batch.max()) <= highest:
+                raise ValueError(f"a secure sum with {kind} {bound} takes values from 0 to {highest}, not {batch[0]}")
+        if batch.itemsize < 8:
+            return _reduce(np.add, batch, dtype=np.int64)[np.newaxis].astype(object)
+        high, low = (_reduce(np.add, half)[np.newaxis].astype(object) for half in (batch >> 32, batch & 0xFFFFFFFF))
+        return high * 2**32 + low
+
+    def finish(self, state: Array | None) -> list[Batch]:
+        bound, dtype = self._bound(), self.type_.dtype
+        if state is None:
+            return [np.zeros([1, *(size or 0 for size in self.type_.shape)], dtype)]
+        exact = state % bound if self.node.detail == "modulus" else state
+        if exact.size and exact.max() > np.iinfo(dtype).max:
+            raise OverflowError(f"a secure sum comes to {exact.max()}, which does not fit {dtype}")
+        return [exact.astype(dtype)]
+
+
+class Bound:
+    """Code with what it captures."""
+
+    captured = 0
+
+    def __init__(self, code: Runnable, captures: list[Batch]) -> None:
+        self.code, self.captures = code, captures
+
+    def __call__(self, count: int, inputs: Sequence[Batch]) -> Recursion[list[Batch]]:
+        return self.code(count, [*inputs, *self.captures])
+
+
+class Fold(Collector):
+    """Any aggregate. Lanes accumulate contiguous groups side by side, then neighbours merge, pair by pair."""
+
+    ordered = True
+    accumulate: Bound
+    combine: Bound
+
+    def _groups(self, starts: Array, lengths: Array, items: list[Batch]) -> list[Batch]:
+        return trampoline(fold(self.accumulate, len(starts), Sequences(starts, lengths, items), self.held, []))
+
+    def collect(self, count: int, items: list[Batch]) -> list[Batch]:
+        starts = np.arange(0, count, _GROUP)
+        states, lanes = self._groups(starts, np.minimum(count - starts, _GROUP), items), len(starts)
+        while lanes > 1:
+            pairs, odd = divmod(lanes, 2)
+            halves = take(states, slice(0, 2 * pairs, 2)) + take(states, slice(1, lanes, 2))
+            merged = trampoline(self.combine(pairs, halves))
+            states = concatenate([(pairs, merged), (1, take(states, slice(lanes - 1, lanes)))]) if odd else merged
+            lanes = pairs + odd
+        return states
+
+    def merge(self, first: list[Batch], second: list[Batch]) -> list[Batch]:
+        return trampoline(self.combine(1, first + second))
+
+    def finish(self, state: list[Batch] | None) -> list[Batch]:
+        return self.held if state is None else state
+
+    def doubt(self, count: int, items: list[Batch]) -> str | None:
+        size, type_ = min(count, laws.SAMPLE), StructType([value.type_ for value in self.node.outputs])
+        half = size // 2
+        try:
+            # The lanes are all the clients, the first half, the second half, and none.
+            states = self._groups(np.array([0, 0, half, 0]), np.array([size, half, size - half, 0]), items)
+            pairs = take(states, np.array([3, 0, 1])) + take(states, np.array([0, 3, 2]))
+            merged = to_members(trampoline(self.combine(3, pairs)), type_, 3)
+        except Exception:
+            return None  # The run itself may never come to what failed here.
+        return laws.check(*to_members(states, type_, 4), *merged)
+
+
+class Gather(Collector):
+    """Each client's own value, as the interpreter holds it."""
+
+    ordered = True
+
+    def collect(self, count: int, items: list[Batch]) -> list[Any]:
+        return to_members(items, self.node.outputs[0].type_.parts[0], count)
+
+    def finish(self, state: list[Any] | None) -> list[Batch]:
+        return [state or []]
+
+
+COLLECTORS: dict[str, type[Collector]] = {"reduction": Reduction, "secure": SecureSum, "fold": Fold, "gather": Gather}
