@@ -1,0 +1,74 @@
+"""Variables. In TFF they last for one call of a section, so each is just the value that was last assigned to it."""
+
+import numpy as np
+
+from rewriter.formats.tff.execution import Step, expect, translates
+from rewriter.formats.tff.operations.gathering import gather, gather_at, scatter, scatter_at
+from rewriter.formats.tff.shaping import broadcast
+from rewriter.formats.tff.tensors import Tensor, constant, vector
+from rewriter.formats.tff.values import Handle, Value
+
+# The name under which each run of the node makes a variable of its own.
+_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+
+def _read(step: Step, variable: Value) -> Tensor:
+    return expect(Tensor, step.scope.read(expect(Handle, variable)))
+
+
+@translates("VarHandleOp")
+def _variable(step: Step) -> Handle:
+    name = step("shared_name", "") or step.node.name
+    return Handle(object() if name == _ANONYMOUS else (step("container", ""), name))
+
+
+@translates("VarIsInitializedOp", takes=[Handle])
+def _is_initialized(step: Step, variable: Handle) -> Tensor:
+    return constant(variable in step.scope.cells, np.bool_)
+
+
+@translates("ReadVariableOp", takes=[Handle])
+def _read_variable(step: Step, variable: Handle) -> Tensor:
+    return _read(step, variable)
+
+
+@translates("VariableShape", takes=[Handle])
+def _variable_shape(step: Step, variable: Handle) -> Tensor:
+    return vector(_read(step, variable).sizes, step.dtype("out_type", "int32"))
+
+
+@translates("AssignVariableOp AssignAddVariableOp AssignSubVariableOp", takes=[Handle])
+def _assign(step: Step, variable: Handle, value: Tensor) -> list[Value]:
+    value = expect(Tensor, value)
+    if step.op != "AssignVariableOp":
+        value = _read(step, variable) + value if "Add" in step.op else _read(step, variable) - value
+    step.scope.cells[expect(Handle, variable)] = value
+    return []
+
+
+@translates("ResourceGather", takes=[Handle])
+def _gather(step: Step, variable: Handle, indices: Tensor) -> Tensor:
+    batch_rank = step("batch_dims", 0)
+    return gather(_read(step, variable), indices, batch_rank + (indices.rank if batch_rank < 0 else 0), batch_rank)
+
+
+@translates("ResourceGatherNd", takes=[Handle])
+def _gather_at(step: Step, variable: Handle, indices: Tensor) -> Tensor:
+    return gather_at(_read(step, variable), indices)
+
+
+@translates(
+    " ".join(f"ResourceScatter{kind}" for kind in ("Add", "Sub", "Update", "Max", "Min", "Mul")), takes=[Handle]
+)
+def _scatter(step: Step, variable: Handle, rows: Tensor, updates: Tensor) -> list[Value]:
+    kind, x = step.op.removeprefix("ResourceScatter").lower().replace("mul", "prod"), _read(step, variable)
+    updates = updates if updates.rank else broadcast(updates, [*rows.sizes, *x.sizes[1:]])
+    step.scope.cells[variable] = scatter(kind, x, rows, updates)
+    return []
+
+
+@translates(" ".join(f"ResourceScatterNd{kind}" for kind in ("Add", "Sub", "Update", "Max", "Min")), takes=[Handle])
+def _scatter_at(step: Step, variable: Handle, indices: Tensor, updates: Tensor) -> list[Value]:
+    kind = step.op.removeprefix("ResourceScatterNd").lower()
+    step.scope.cells[variable] = scatter_at(kind, _read(step, variable), indices, updates)
+    return []
