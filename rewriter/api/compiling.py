@@ -2,7 +2,8 @@
 
 from rewriter.api.computation import CompiledComputation, Computation, to_computation
 from rewriter.compiler.config import Config
-from rewriter.compiler.consolidate import consolidate, members
+from rewriter.compiler.consolidate import consolidate
+from rewriter.compiler.plan import members
 from rewriter.language.program import Program
 from rewriter.language.terms import Section, Term
 from rewriter.language.types import FunctionType
@@ -25,4 +26,6 @@ def consolidate_and_extract_local_processing(comp: Program | Term, config: Confi
         return program
     section, declared = consolidate(program.term, config or Config()), program.type_signature
     dressed = FunctionType(declared.parameter and members(declared.parameter), members(declared.result))
-    return Computation(section, dressed if dressed == section.type_signature else None, program.name)
+    return Computation(
+        section, dressed if dressed == section.type_signature else None, program.name, program.parameter_name
+    )

@@ -32,7 +32,7 @@ class CompiledComputation(Computation):
     """A computation in canonical form, with its exchanges and what the e-graph did to reach it."""
 
     def __init__(self, source: Program, canonical: Canonical) -> None:
-        super().__init__(canonical.term, source.type_signature, source.name)
+        super().__init__(canonical.term, source.type_signature, source.name, source.parameter_name)
         self.stages, self.statistics = canonical.stages, canonical.statistics
 
 
@@ -40,7 +40,7 @@ def to_computation(comp: Program | Term) -> Computation:
     if isinstance(comp, Computation):
         return comp
     if isinstance(comp, Program):
-        return Computation(comp.term, comp.type_signature, comp.name)
+        return Computation(comp.term, comp.type_signature, comp.name, comp.parameter_name)
     if isinstance(comp, Term):
         return Computation(comp)
     raise TypeError(

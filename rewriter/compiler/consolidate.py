@@ -4,9 +4,9 @@ from rewriter.compiler.canonical import settled_plan
 from rewriter.compiler.config import Config
 from rewriter.compiler.engine import Statistics
 from rewriter.compiler.layout import only_section
-from rewriter.compiler.plan import collector_paused, pieces
+from rewriter.compiler.plan import collector_paused, homes, members
 from rewriter.language.terms import Intrinsic, Lambda, Section, Term, excerpt, free_names, subterms
-from rewriter.language.types import FederatedType, FunctionType, Placement, StructType, Type
+from rewriter.language.types import FederatedType, FunctionType, Placement, Type
 
 _LOCAL = ("federated_apply", "federated_map", "federated_value_at", "federated_eval_at", "federated_zip")
 
@@ -23,13 +23,6 @@ def consolidate(term: Term, config: Config) -> Section:
         )
 
 
-def members(type_: Type) -> Type:
-    """What one participant holds of a value of this type."""
-    if isinstance(type_, StructType):
-        return type_.with_parts(map(members, type_))
-    return type_.member if isinstance(type_, FederatedType) else type_
-
-
 def _as_function(term: Term) -> Lambda:
     while isinstance(term, Lambda) and term.parameter_type is None:
         term = term.result
@@ -39,8 +32,7 @@ def _as_function(term: Term) -> Lambda:
             raise _refusal("a function must be a lambda or a compiled section", term)
         if term.free:
             raise _refusal(f"a function must have no unbound reference, and this has {free_names(term)}", term)
-        assert term.parameter_type is not None or not term.result.type_signature.has_placement
-        if term.parameter_type and _homes(term.parameter_type) != _homes(term.result.type_signature):
+        if term.parameter_type and homes(term.parameter_type) != homes(term.result.type_signature):
             raise _refusal(f"the parameter must have the placement of the result, in {term.type_signature}", term)
         return term
     if len(term.free) > 1:
@@ -62,10 +54,6 @@ def _check_local(function: Lambda, term: Term) -> None:
         seen |= _placements(type_)
         if len(seen) > 1:
             raise _refusal("there must be one placement throughout, and this brings in a second", example)
-
-
-def _homes(type_: Type) -> set[Placement | None]:
-    return {piece.placement if isinstance(piece, FederatedType) else None for _, piece in pieces(type_)}
 
 
 def _placements(type_: Type) -> set[Placement]:

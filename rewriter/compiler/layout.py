@@ -9,7 +9,7 @@ from rewriter.compiler.aggregator import Aggregator, carried_by, packed, paths_i
 from rewriter.compiler.extract import OPERATIONS, Node
 from rewriter.compiler.plan import SECURE_SUMS, Plan, join_pieces
 from rewriter.compiler.readback import Output, Path, Typed, nodes_of, section, select
-from rewriter.language.terms import Call, Lambda, Reference, Section, Struct, Term, call_intrinsic
+from rewriter.language.terms import Call, Lambda, Reference, Section, Selection, Struct, Term, call_intrinsic
 from rewriter.language.traversal import postorder
 from rewriter.language.types import CLIENTS, SERVER, FederatedType, StructType, Type
 
@@ -141,8 +141,9 @@ class Layout:
             result = terms[0] if len(terms) == 1 else call_intrinsic(zip_, Struct(terms))
             function = section(result.type_signature.parts[0], paths, output)
             mapped = call_intrinsic(map_, function, result)
-            idle = isinstance(function.function.result, Reference) and mapped.type_signature == result.type_signature
-            result = result if idle else mapped
+            # A section that only picks a field is a selection.
+            picked = _picked(function.function.result, result)
+            result = picked if picked and picked.type_signature == mapped.type_signature else mapped
         for index, key in enumerate(outputs):
             self._returned[key] = select(result, (index,) if len(outputs) > 1 else ())
 
@@ -187,6 +188,13 @@ def only_section(plan: Plan, parameter: Type | None, result: Type) -> Section:
     """The plan of local work as one section, between the members of its parameter and of its result."""
     paths = {node: plan.inputs[node.data[0]][0] for node in plan.live if node.kind == "Input"}
     return section(parameter, paths, Typed([node for _, nodes in plan.outputs for node in nodes], result))
+
+
+def _picked(body: Term, argument: Term) -> Term | None:
+    if isinstance(body, Selection):
+        whole = _picked(body.source, argument)
+        return whole and Selection(whole, index=body.index)
+    return argument if isinstance(body, Reference) else None
 
 
 def _called(function: Term) -> Term:

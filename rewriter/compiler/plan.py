@@ -15,7 +15,7 @@ from rewriter.compiler.snapshot import EClass, Snapshot, Sorted
 from rewriter.compiler.spelling import balanced
 from rewriter.language.terms import Call, Reference, Selection, Struct, Term
 from rewriter.language.traversal import postorder
-from rewriter.language.types import FederatedType, FunctionType, StructType, Type
+from rewriter.language.types import CLIENTS, FederatedType, FunctionType, Placement, StructType, Type
 
 SECURE_SUMS = ("federated_secure_sum_bitwidth", "federated_secure_sum", "federated_secure_modular_sum")
 
@@ -50,21 +50,21 @@ class Plan:
         with engine_for(config, statistics) as engine:
             engine.load(source.facts)
             self._settle(engine, source)
+            nodes = iter(self.extraction.results)
+            self.outputs = [
+                (type_, [next(nodes) for _ in piece])
+                for (_, type_), piece in zip(pieces(self.signature.result), leaves)
+            ]
             self.stages = self._stages()
             self.exchanges = self._fuse(engine, source)
         statistics.classes = len(self.extraction.nodes)
-        nodes = iter(self._results)
-        self.outputs = [
-            (type_, [next(nodes) for _ in piece]) for (_, type_), piece in zip(pieces(self.signature.result), leaves)
-        ]
 
     def _settle(self, engine: Engine, source: Source) -> None:
         given = set()
         while True:
             engine.saturate()
             self.extraction = Extraction(Snapshot(engine.egraph), source.objects)
-            self._results = self.extraction.results
-            self.live = self.extraction.reach(self._results)
+            self.live = self.extraction.reach(self.extraction.results)
             equalities = [pair for pair in answers(self.extraction, self.live, source) if pair not in given]
             if not equalities:
                 return
@@ -86,11 +86,24 @@ class Plan:
             return [folds[node.data[0]]] if node.kind == "State" else node.children
 
         stages: dict[Node, int] = {}
-        for node in postorder(self.live, operands):
+        order = postorder(self.live, operands)
+        for node in order:
             stage = max([stages[operand] for operand in operands(node)], default=0)
             if node.kind == "Select" or (node.kind == "Cross" and node.data[0] == "down"):
                 stage += 1
-            stages[node] = max(stage, node.kind in ("Cross", "Fold"))
+            stages[node] = max(stage, int(node.kind in ("Cross", "Fold")))
+        # A broadcast waits for the first exchange that reads it.
+        needed = dict.fromkeys(order, len(order))
+        for type_, nodes in self.outputs:
+            last = max([1, *map(stages.__getitem__, nodes)])
+            needed.update({node: min(last, needed[node]) for node in nodes if homes(type_) == {CLIENTS}})
+        for node in reversed(order):
+            if node.kind == "Cross" and node.data[0] == "down":
+                stages[node] = needed[node]
+            by = stages[node] - 1 if node.kind == "Select" else stages[node] if node.kind == "Fold" else needed[node]
+            by = stages[node] if node.kind == "Cross" and node.data[0] in SECURE_SUMS else by
+            for operand in operands(node):
+                needed[operand] = min(needed[operand], by)
         return stages
 
     def _fuse(self, engine: Engine, source: Source) -> list[Exchange]:
@@ -156,6 +169,17 @@ def pieces(type_: Type, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int,
             yield from pieces(part, (*path, index))
     else:
         yield path, type_
+
+
+def members(type_: Type) -> Type:
+    """What one participant holds of a value of this type."""
+    if isinstance(type_, StructType):
+        return type_.with_parts(map(members, type_))
+    return type_.member if isinstance(type_, FederatedType) else type_
+
+
+def homes(type_: Type) -> set[Placement | None]:
+    return {piece.placement if isinstance(piece, FederatedType) else None for _, piece in pieces(type_)}
 
 
 def join_pieces(type_: Type, terms: Iterator[Term]) -> Term:

@@ -7,14 +7,21 @@ from rewriter.language.types import FunctionType
 class Program:
     """A function-typed term with a name. `type_signature` is the term's, with the Python containers of its structs.
 
-    A term that is not a function becomes a function of no argument.
+    A term that is not a function becomes a function of no argument. `parameter_name` is the keyword by which a
+    caller may pass a sole parameter.
     """
 
-    def __init__(self, term: Term, type_signature: FunctionType | None = None, name: str = "computation") -> None:
+    def __init__(
+        self,
+        term: Term,
+        type_signature: FunctionType | None = None,
+        name: str = "computation",
+        parameter_name: str | None = None,
+    ) -> None:
         self.term = term if isinstance(term.type_signature, FunctionType) else Lambda(None, None, term)
         assert isinstance(self.term.type_signature, FunctionType)
         self.type_signature = type_signature or self.term.type_signature
-        self.name = name
+        self.name, self.parameter_name = name, parameter_name
         if not self.type_signature.is_assignable_from(self.term.type_signature):
             raise TypeError(f"a term of type {self.term.type_signature} is not a {self.type_signature}")
 
