@@ -1,6 +1,7 @@
 """Compiling: a whole program to its canonical form, or local work to one section."""
 
 from rewriter.api.computation import CompiledComputation, Computation, to_computation
+from rewriter.compiler.canonical import canonical_form
 from rewriter.compiler.config import Config
 from rewriter.compiler.consolidate import consolidate
 from rewriter.compiler.plan import members
@@ -11,7 +12,8 @@ from rewriter.language.types import FunctionType
 
 def compile(comp: Program | Term, config: Config | None = None) -> CompiledComputation:
     """The canonical form of `comp`, which can be called. Its `stages` are its exchanges with the clients."""
-    return to_computation(comp).compiled(config)
+    program = to_computation(comp)
+    return CompiledComputation(program, canonical_form(program.term, config or Config()))
 
 
 def consolidate_and_extract_local_processing(comp: Program | Term, config: Config | None = None) -> Computation:

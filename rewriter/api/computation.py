@@ -1,5 +1,6 @@
 """Computations: programs that can be called."""
 
+import threading
 from typing import Any
 
 from rewriter import runtime, tracing
@@ -9,31 +10,51 @@ from rewriter.language.program import Program
 from rewriter.language.terms import Term
 from rewriter.runtime.topology import Topology
 
+_first_call = threading.RLock()
+
 
 class Computation(Program):
     """A typed program. Calling it compiles it once and runs it; inside a trace, the call is recorded instead."""
+
+    _executable: runtime.Executable | None = None
 
     def __call__(self, /, *args: Any, num_clients: int | None = None, **kwargs: Any) -> Any:
         if tracing.is_traced_call(args, kwargs):
             return tracing.call(self, args, kwargs)
         if any(part.has_function for part in self.type_signature.parts):
-            # What is to be compiled is not known until the functions are.
+            # There is nothing to compile until the functions are known.
             return runtime.interpret(self, args, kwargs, num_clients=num_clients)
-        return runtime.interpret(self.compiled(), args, kwargs, num_clients=num_clients)
+        if self._executable is None:
+            with _first_call:
+                self._executable = self._executable or runtime.Executable(self._canonical(), self)
+        return self._executable.run(args, kwargs, num_clients=num_clients)
 
-    def compiled(self, config: Config | None = None) -> "CompiledComputation":
-        return CompiledComputation(self, canonical_form(self.term, config or Config()))
+    def _canonical(self) -> Program:
+        return Program(canonical_form(self.term, Config()).term, self.type_signature, self.name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_executable"}
 
     def __repr__(self) -> str:
         return f"<Computation {self.name}: {self.type_signature}>"
 
 
 class CompiledComputation(Computation):
-    """A computation in canonical form, with its exchanges and what the e-graph did to reach it."""
+    """A computation in canonical form. `stages` are its exchanges with the clients; `statistics`, the e-graph's."""
 
     def __init__(self, source: Program, canonical: Canonical) -> None:
         super().__init__(canonical.term, source.type_signature, source.name, source.parameter_name)
         self.stages, self.statistics = canonical.stages, canonical.statistics
+
+    def _canonical(self) -> Program:
+        return self
+
+
+def interpret(
+    comp: Program | Term, /, *args: Any, topology: Topology | None = None, num_clients: int | None = None, **kwargs: Any
+) -> Any:
+    """Runs `comp` as it stands, one client at a time. This is the definition of what it means."""
+    return runtime.interpret(to_computation(comp), args, kwargs, num_clients=num_clients, topology=topology)
 
 
 def to_computation(comp: Program | Term) -> Computation:
@@ -47,10 +68,3 @@ def to_computation(comp: Program | Term) -> Computation:
         f"a computation or a term is wanted, not {comp!r}; "
         "a Python function becomes one under federated_computation or local_computation, given its parameters' types"
     )
-
-
-def interpret(
-    comp: Program | Term, /, *args: Any, topology: Topology | None = None, num_clients: int | None = None, **kwargs: Any
-) -> Any:
-    """Runs `comp` as it stands, one client at a time. This is the definition of what it means."""
-    return runtime.interpret(to_computation(comp), args, kwargs, num_clients=num_clients, topology=topology)

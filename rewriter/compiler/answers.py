@@ -1,5 +1,6 @@
 """The equalities that rules cannot work out and the driver supplies. They are trusted: proofs/README.md lists them."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from rewriter.compiler.extract import OPERATIONS, Extraction, Node
 from rewriter.compiler.readback import operation
 from rewriter.compiler.snapshot import EClass, Sorted
 from rewriter.compiler.spelling import filler, spell_scalar, spell_shape
-from rewriter.language.terms import Literal, Term
+from rewriter.language.terms import Literal
 from rewriter.language.traversal import postorder
 
 # A constant is folded if it, and each operand, has at most this many elements.
@@ -26,41 +27,38 @@ def answers(extraction: Extraction, live: list[Node], source: Source) -> list[tu
     ]
 
 
-def _folded(extraction: Extraction, live: list[Node], source: Source) -> Iterator[tuple[EClass, str]]:
+def _folded(extraction: Extraction, live: list[Node], source: Source) -> list[tuple[EClass, str]]:
     """Runs the kernel of each operation that a rule asks for, and of each that the answers would have it ask for."""
     wanted = {inputs[0] for inputs, _ in extraction.snapshot.rows("Wanted")}
     if not wanted:
-        return
+        return []
     constants: dict[Node, Literal] = {}
-    # In the order found; an operand drops out when it is folded into its user, and is asked for again if still live.
-    new: dict[Node, None] = {}
+    new: dict[Node, Literal] = {}
+    # Only a constant that something unfolded reads needs an answer.
     needed = set(extraction.results)
     for node in live:
-        operands = node.children[0].fields() if node.kind == "Other" else node.children
+        operands = [field for child in node.children for field in child.fields()] if node.kind != "Pair" else []
+        asked = node.eclass in wanted or (new and any(operand in new for operand in operands))
         if node.kind == "Literal":
             constants[node] = node.data[0]
-        elif node.kind in OPERATIONS and all(operand in constants for operand in operands):
-            if node.eclass in wanted or any(operand in new for operand in operands):
-                if result := _evaluate(node, [constants[operand] for operand in operands]):
-                    constants[node] = result
-                    is_fill = node.kind == "BroadcastTo" and operands[0].kind == "Literal" and filler(result)
-                    if not (is_fill and not operands[0].data[0].value.ndim):
-                        new[node] = None
-        if node.kind == "State":
+        elif node.kind == "State":
             needed.update(extraction.recurrence(node.data[0], node))
-        elif node not in constants and node.kind != "Pair":
-            needed.update(field for operand in operands for field in operand.fields())
-    for node in new:
-        if node in needed:
-            yield node.eclass, _spell(constants[node], source)
+        elif asked and (result := _evaluate(node, [constants.get(operand) for operand in operands])):
+            constants[node] = result
+            if not (node.kind == "BroadcastTo" and operands[0].kind == "Literal" and filler(result)):
+                new[node] = result
+        else:
+            needed.update(operands)
+    return [(node.eclass, _spell(literal, source)) for node, literal in new.items() if node in needed]
 
 
-def _evaluate(node: Node, operands: list[Literal]) -> Literal | None:
+def _evaluate(node: Node, constants: list[Literal | None]) -> Literal | None:
+    operands = [each for each in constants if each is not None]
+    if node.kind not in OPERATIONS or len(operands) < len(constants):
+        return None
     term = operation(node, operands)
-    shapes: list[Any] = [term.type_signature.shape, *(operand.value.shape for operand in operands)]
-    if term.children != tuple[Term, ...](operands) or any(
-        None in s or np.prod(s, dtype=float) > MAX_FOLDED for s in shapes
-    ):
+    shapes: list[Any] = [each.type_signature.shape for each in (term, *operands)]
+    if any(None in shape or math.prod(shape) > MAX_FOLDED for shape in shapes):
         return None
     try:
         with np.errstate(all="ignore"):

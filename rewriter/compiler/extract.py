@@ -76,7 +76,7 @@ class Extraction:
             **{eclass: objects[number] for number, eclass in snapshot.read("Sequence")},
         }
         self.orders = {eclass: read_shape(text) for text, eclass in snapshot.read("Order")}
-        self._parameters = {function: eclass for function, eclass in snapshot.read("Parameter")}
+        self._parameters = snapshot.mapping("Parameter")
         self._folds: dict[EClass, dict[EClass, list[EClass]]] = defaultdict(dict)
         self._choose(self._candidates())
         self.results = [self.node(row[1]) for row in sorted(snapshot.read("Result"), key=lambda row: row[0])]

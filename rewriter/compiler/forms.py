@@ -14,6 +14,8 @@ from rewriter.language.intrinsics import POSITION
 from rewriter.language.terms import Term, excerpt
 from rewriter.language.types import CLIENTS, SERVER, FederatedType, FunctionType, StructType, Type
 
+_LINES_SHOWN = 60
+
 
 def round_plan(function: Term, config: Config) -> Plan:
     """The plan of a round that has a MapReduceForm."""
@@ -85,11 +87,12 @@ def _one_exchange(plan: Plan) -> Plan:
     if any(exchange.selects for exchange in plan.exchanges):
         raise ValueError("this form has no place for federated_select; rewriter.compile takes such a program")
     if len(plan.exchanges) > 1:
-        first, second = Layout(plan).stages[:2]
+        layout = Layout(plan)
+        first, second = layout.stages[:2]
         raise ValueError(
-            f"this form has one exchange, but the program needs {len(plan.exchanges)}, as a broadcast depends on an "
-            f"aggregate; rewriter.compile takes it.\n  exchange 1: {first}\n  exchange 2: {second}\n"
-            f"The second broadcast is {excerpt(second.down[0], 2000)}"
+            f"this form has one exchange, but the program needs {len(plan.exchanges)}, which rewriter.compile takes: "
+            f"a broadcast depends on an aggregate.\n  exchange 1, {first}\n  exchange 2, {second}\n"
+            + "\n".join(str(layout.term).splitlines()[:_LINES_SHOWN])
         )
     return plan
 

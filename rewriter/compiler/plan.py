@@ -148,7 +148,7 @@ class Plan:
         engine.saturate()
         snapshot = Snapshot(engine.egraph)
         self.extraction = Extraction(snapshot, source.objects, self.extraction)
-        named = {number: eclass for number, eclass in snapshot.read("ValueNamed")}
+        named = snapshot.mapping("ValueNamed")
         carried = {tuple(inputs) for inputs, _ in snapshot.rows("Carries")}
         for (exchange, route, members), root in zip(groups, roots):
             if route == "report":

@@ -1,7 +1,8 @@
 """Chosen nodes back to terms."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from rewriter.compiler.extract import OPERATIONS, Node
 from rewriter.compiler.snapshot import EClass
@@ -44,7 +45,11 @@ def section(parameter: Type | None, paths: Mapping[Node, Path], output: Output) 
     def build(part: Output) -> Term:
         if isinstance(part, Typed):
             return assemble(part.type, (leaf for node in part.nodes for leaf in _leaves(values[node])), exactly=True)
-        return _struct(list(map(build, part))) if isinstance(part, list) else _term(values[part])
+        if isinstance(part, list):
+            return _struct(list(map(build, part)))
+        # A node is one tensor or sequence, unless it is a loop's whole result that a later section reads.
+        unfolded = _unfold(whole := values[part])
+        return cast(Term, whole if isinstance(unfolded, tuple) else unfolded)
 
     return Section(Lambda(parameter and argument.name, parameter, build(output)))
 
@@ -93,6 +98,7 @@ def _read(roots: list[Node], given: Mapping[Node, Term]) -> dict[Node, Tree]:
             levels[node.eclass] = 1 + max((levels.get(binder, 0) for binder in node.binders), default=0)
             functions[node.eclass] = node.data[0]
     values: dict[Node, Tree] = dict(given)
+    unfold = cache(_unfold)
     for node in order:
         if node in given:
             continue
@@ -104,7 +110,7 @@ def _read(roots: list[Node], given: Mapping[Node, Term]) -> dict[Node, Tree]:
         elif kind in ("Pair", "Nothing"):
             values[node] = operands
         elif kind in ("First", "Second"):
-            halves = values[node.children[0]] = _unfold(operands[0])
+            halves = unfold(operands[0]) if isinstance(operands[0], Term) else operands[0]
             assert isinstance(halves, tuple)
             values[node] = halves[kind == "Second"]
         elif kind == "Parameter":
@@ -153,17 +159,12 @@ def _leaves(tree: Tree) -> list[Term]:
     return [leaf for half in tree for leaf in _leaves(half)] if isinstance(tree, tuple) else [tree]
 
 
-def _term(tree: Tree) -> Term:
-    return _struct(_leaves(tree)) if isinstance(tree, tuple) else tree
-
-
 def _struct(fields: list[Term], names: Sequence[str | None] = ()) -> Term:
     """A struct of the fields, or the one that they are the fields of."""
     struct = Struct(zip(names, fields) if names else fields)
-    if fields and isinstance(first := fields[0], Selection) and first.source.type_signature == struct.type_signature:
-        if all(field is Selection(first.source, index=i) for i, field in enumerate(fields)):
-            return first.source
-    return struct
+    whole = fields[0].source if fields and isinstance(fields[0], Selection) else struct
+    same_type = whole is not struct and whole.type_signature == struct.type_signature
+    return whole if same_type and all(x is Selection(whole, index=i) for i, x in enumerate(fields)) else struct
 
 
 def _widen(leaf: Term, type_: Type) -> Term:

@@ -10,7 +10,7 @@ from rewriter.language.types import FunctionType, StructType, Type
 
 
 def distribute_aggregate_parts(signature: FunctionType, sections: Sequence[Term]) -> list[Term]:
-    """From the sections of a MapReduceForm: server_prepare, the broadcast, client_work, the aggregation, server_result."""
+    """The five parts of a DistributeAggregateForm, from the sections of a MapReduceForm."""
     prepare, work, zero, accumulate, merge, report, *bounds, update = sections
     state, data = signature.parts[0].parts
     outputs = work.type_signature.parts[-1]

@@ -30,6 +30,10 @@ class Snapshot:
         readers = [self.readers.get(sort, lambda eclass: eclass) for sort in self.tables[table].input_sorts]
         return [(*(read(x) for read, x in zip(readers, inputs)), output) for inputs, output in self.rows(table)]
 
+    def mapping(self, table: str) -> dict[Any, EClass]:
+        """A constructor of one column, as a dict."""
+        return {row[0]: row[1] for row in self.read(table)}
+
     def spell(self, classes: Sequence[Sorted], first_name: int) -> tuple[dict[Sorted, str], list[str]]:
         """An expression for each class, and the actions that define the names in them, numbered from `first_name`.
 
