@@ -99,7 +99,13 @@ class _Writer:
 
     def field(self, value: Field) -> Any:
         if isinstance(value, Program):
-            return ["computation", value.name, self.term(value.term), self.type(value.type_signature)]
+            return [
+                "computation",
+                value.name,
+                value.parameter_name,
+                self.term(value.term),
+                self.type(value.type_signature),
+            ]
         if isinstance(value, Term):
             return ["term", self.term(value)]
         return ["type", self.type(value)] if isinstance(value, Type) else value
@@ -192,10 +198,10 @@ class _Reader:
                 return _above(self.types, type_)
             case ["term", term]:
                 return _above(self.terms, term)
-            case ["computation", str(label), term, type_]:
+            case ["computation", str(label), str() | None as parameter_name, term, type_]:
                 signature = _above(self.types, type_)
                 if isinstance(signature, FunctionType):
-                    return Program(_above(self.terms, term), signature, label)
+                    return Program(_above(self.terms, term), signature, label, parameter_name)
         raise _unknown(value)
 
     def _term(self, row: list[Any], children: list[Term]) -> Term:

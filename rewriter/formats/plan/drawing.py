@@ -79,10 +79,10 @@ def _layers(steps: list[Step]) -> list[list[_Slot]]:
 
 
 def _arranged(layers: list[list[_Slot]], seed: int) -> list[list[_Slot]]:
-    """Sweeps down and up, drawing each slot towards the mean of its neighbours. Ties keep the order they start in."""
+    """Sweeps down and up, drawing each slot towards the mean of its neighbours. Seed 0 starts in program order."""
     generator = random.Random(seed)
-    for layer in layers if seed else ():
-        generator.shuffle(layer)
+    for slot in itertools.chain(*layers) if seed else ():
+        slot.x = generator.uniform(-500, 500)
     for sweep in range(_SWEEPS + 1):
         for layer in layers[:: -1 if sweep % 2 else 1]:
             for slot in layer:

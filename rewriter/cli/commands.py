@@ -1,0 +1,92 @@
+"""What each command does. A function's docstring is its line of help."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+
+import rewriter as rw
+from rewriter import extras
+from rewriter.cli.arguments import gather_arguments
+from rewriter.cli.programs import load_program
+from rewriter.cli.results import as_json, as_text
+from rewriter.formats.atomic import write_atomically
+
+
+def compile_program(options: Namespace) -> None:
+    """print a program's source and its canonical form"""
+    comp = load_program(options.program)
+    compiled = rw.compile(comp, _config(options))
+    print(f"# source\n{comp}\n\n# canonical form\n{compiled}")
+
+
+def run(options: Namespace) -> None:
+    """run a program, with each client holding its own rows of a table"""
+    comp = load_program(options.program)
+    arguments, table = gather_arguments(comp, options)
+    if options.rules or options.no_optimize:
+        comp = rw.compile(comp, _config(options))
+    with redirect_stdout(sys.stderr), _runtime(options.dask):
+        result = comp(*arguments, num_clients=options.num_clients)
+    ids = None if table is None else table.ids
+    if options.json:
+        print(as_json(result, comp.type_signature.result, ids))
+        return
+    if ids is not None:
+        print(f"{comp.name} over {len(ids):,} {'client' if len(ids) == 1 else 'clients'}\n")
+    print(as_text(result, comp.type_signature.result, ids))
+
+
+def explain(options: Namespace) -> None:
+    """show which rules fired, and what a round costs before and after"""
+    explanation = rw.explain(load_program(options.program), _config(options))
+    if options.html is not None:
+        write_atomically(options.html, explanation.html().encode(errors="xmlcharrefreplace"))
+    print(explanation)
+
+
+def export(options: Namespace) -> None:
+    """write one ONNX model for each section, and a manifest"""
+    rw.export_onnx(rw.compile(load_program(options.program), _config(options)), options.onnx)
+    print(f"wrote {options.onnx}")
+
+
+def prove(options: Namespace) -> int:
+    """prove rewrite rules with Z3"""
+    _require_prover("rewriter prove")
+    from rewriter.verify import commands
+
+    return commands.prove([*options.files, *options.rules])
+
+
+def list_rules(options: Namespace) -> int:
+    """list rewrite rules, each with its comment and proof status"""
+    _require_prover("rewriter rules")
+    from rewriter.verify import commands
+
+    return commands.list_rules([*options.files, *options.rules])
+
+
+def _require_prover(purpose: str) -> None:
+    for module in ("z3", "hypothesis"):
+        extras.require(module, purpose)
+
+
+def _config(options: Namespace) -> "rw.Config":
+    return rw.Config(optimize=not options.no_optimize, rules=tuple(options.rules))
+
+
+@contextmanager
+def _runtime(address: str | None) -> Iterator[None]:
+    """No address is this process, and an empty one a local cluster."""
+    if address is None:
+        yield
+    elif not address:
+        with rw.dask_runtime():
+            yield
+    else:
+        extras.require("distributed", "--dask")
+        from distributed import Client
+
+        with Client(address) as client, rw.dask_runtime(client):  # type: ignore[no-untyped-call]
+            yield

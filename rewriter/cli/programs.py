@@ -1,0 +1,93 @@
+"""Reads the PROGRAM of a command line, whichever kind of file it is."""
+
+import io
+import re
+import runpy
+import sys
+import traceback
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import rewriter as rw
+from rewriter import mapreduce
+from rewriter.api.computation import Computation, to_computation
+from rewriter.formats.archive import MAGIC
+from rewriter.formats.encodings import encoding_of, read_text
+from rewriter.formats.tff.files import looks_like_tff
+from rewriter.language.parsing import parse_term
+from rewriter.language.program import Program
+from rewriter.language.terms import Term
+
+KINDS = "FILE.py:NAME, a file from rw.save, a text file in the notation, or a serialised TFF computation"
+
+_FROM_FORM: dict[type, Any] = {
+    mapreduce.BroadcastForm: mapreduce.get_computation_for_broadcast_form,
+    mapreduce.DistributeAggregateForm: mapreduce.get_computation_for_distribute_aggregate_form,
+    mapreduce.MapReduceForm: mapreduce.get_computation_for_map_reduce_form,
+}
+_CONTROL_CHARACTER = re.compile("[\0-\x08\x0e-\x19\x1b-\x1f]")
+
+
+def load_program(program: str) -> Computation:
+    if python := re.fullmatch(r"(.*\.py)(?::([^/\\]*))?", program, re.IGNORECASE | re.DOTALL):
+        path = Path(python[1]).expanduser()
+        found = _from_python(path, python[2])
+    else:
+        path = Path(program).expanduser()
+        found = _from_file(path)
+    if type(found) in _FROM_FORM:
+        found = _FROM_FORM[type(found)](found)
+    return Computation(found, name=path.stem) if isinstance(found, Term) else to_computation(found)
+
+
+def _from_file(path: Path) -> Any:
+    with path.open("rb") as file:
+        start = file.read(1024)
+        # A file that was cut short, or copied as text, still starts this way.
+        if start.startswith(MAGIC[:4]):
+            return rw.load(path)
+        if looks_like_tff(start):
+            return rw.load_tff(path)
+        if start.startswith(b"\x1f\x8b") or _CONTROL_CHARACTER.search(start.decode(encoding_of(start), "replace")):
+            raise ValueError(f"{path} is not a program, or is damaged; a program is {KINDS}")
+        content = start + file.read()
+    try:
+        return parse_term(read_text(lambda: io.BytesIO(content), lambda text: text.read()))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _from_python(path: Path, name: str | None) -> Any:
+    namespace = _run(path)
+    programs = [key for key, value in namespace.items() if isinstance(value, (Program, Term, *_FROM_FORM))]
+    if name in programs or (not name and len(programs) == 1):
+        return namespace[name or programs[0]]
+    if not name:
+        problem = f"say which computation, as in {path}:NAME"
+    elif name in namespace:
+        problem = f"{name} in {path} is a {type(namespace[name]).__name__}, not a computation"
+        problem += "; put it under @rw.federated_computation, with its parameters' types" * callable(namespace[name])
+    else:
+        problem = f"{path} defines no {name}"
+    raise ValueError(f"{problem}. Its computations: {', '.join(programs) or 'none'}")
+
+
+def _run(path: Path) -> dict[str, Any]:
+    """Runs the file as Python would, but not as `__main__`. What it prints goes to the error stream."""
+    path.open("rb").close()
+    sys.path.insert(0, str(path.resolve().parent))
+    arguments, sys.argv = sys.argv, [str(path)]
+    try:
+        with redirect_stdout(sys.stderr):
+            return runpy.run_path(str(path), run_name="__rewriter__")
+    except SystemExit as error:
+        advice = 'keep what it runs under `if __name__ == "__main__":`'
+        raise ValueError(f"{path} exits ({error.code}) while it is read; {advice}") from None
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        if frames and f'{path.name}", line' not in "".join(traceback.format_exception_only(error)):
+            error.add_note(f'  File "{path}", line {frames[-1].lineno}\n    {frames[-1].line}')
+        raise
+    finally:
+        sys.argv = arguments
