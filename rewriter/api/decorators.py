@@ -5,11 +5,11 @@ from typing import Any
 
 from rewriter.api.computation import Computation
 from rewriter.language.types import FunctionType, Type, to_type
-from rewriter.tracing.frames import current_frame, is_tracing, open_frame
+from rewriter.tracing.frames import current_frame, is_tracing
 from rewriter.tracing.functions import Polymorphic, sealed, trace
 from rewriter.tracing.locations import at_caller
-from rewriter.tracing.signatures import declared_parameter, name_of, signature_of
-from rewriter.tracing.values import HOMES, Typed, to_typed
+from rewriter.tracing.signatures import declared_parameter, name_of, signature_of, sole_parameter
+from rewriter.tracing.values import HOMES, Typed, parameter_for
 
 
 def federated_computation(*types: Any) -> Any:
@@ -36,12 +36,8 @@ class PolymorphicComputation(Polymorphic):
 
     def __call__(self, /, *args: Any, num_clients: int | None = None, **kwargs: Any) -> Any:
         argument, by_field = self.argument(args, kwargs)
-        if by_field and argument is None:
-            parameter = None
-        else:
-            with open_frame(None, is_local=False):
-                parameter = to_typed(argument).type
-        traced = self.at(parameter, by_field)
+        parameter, weak = (None, []) if by_field and argument is None else parameter_for(argument)
+        traced = self.at(parameter, by_field, weak)
         computation = self._computations.get(id(traced)) or _computation(traced, self.function)
         if not traced.term.free:
             self._computations[id(traced)] = computation
@@ -81,7 +77,7 @@ def _decorate(function: Any, types: list[Type], is_local: bool) -> Any:
 
 def _computation(traced: Typed, function: Any) -> Computation:
     assert isinstance(traced.type, FunctionType)
-    computation = Computation(traced.term, traced.type, name_of(function))
+    computation = Computation(traced.term, traced.type, name_of(function), sole_parameter(function))
     computation.__doc__ = function.__doc__
     if is_tracing():
         HOMES[computation] = current_frame()

@@ -7,6 +7,11 @@ from dataclasses import dataclass
 
 from rewriter.tracing.locations import at_caller
 
+_ESCAPED = (
+    "a traced value is used outside its trace, where it stands for nothing; "
+    "return it from the function that made it, and pass it on as an argument"
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Frame:
@@ -33,9 +38,11 @@ def names_in_scope() -> tuple[str | None, ...]:
     return tuple([frame.parameter for frame in _stack.frames])
 
 
-def current_frame(what: str = "this") -> Frame:
+def current_frame(user: str = "") -> Frame:
+    """The innermost frame, for the function named `user`, or else for an operation on a traced value."""
     if not _stack.frames:
-        raise at_caller(TypeError(f"{what} works only inside a function under rw.federated_computation"))
+        needs_trace = f"{user} works only inside a function under rw.federated_computation"
+        raise at_caller(TypeError(needs_trace if user else _ESCAPED))
     return _stack.frames[-1]
 
 
@@ -43,12 +50,7 @@ def check_open(frame: Frame) -> None:
     """Refuses a value that was made in `frame`, unless that is still being traced."""
     frames = _stack.frames
     if frame.depth >= len(frames) or frames[frame.depth] is not frame:
-        raise at_caller(
-            TypeError(
-                "a traced value is used outside its trace, where it stands for nothing; "
-                "return it from the function that made it, and pass it on as an argument"
-            )
-        )
+        raise at_caller(TypeError(_ESCAPED))
 
 
 @contextmanager

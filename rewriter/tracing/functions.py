@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ from rewriter.tracing.values import (
     to_python,
     to_typed,
 )
+
+_SEARCHED = 16
 
 
 def trace(
@@ -104,12 +107,12 @@ class Polymorphic:
         self.function, self.is_local = function, is_local
         self._traced: dict[tuple[Any, ...], tuple[Type | None, Typed]] = {}
 
-    def at(self, parameter: Type | None, by_field: bool = False) -> Typed:
+    def at(self, parameter: Type | None, by_field: bool = False, weak: Sequence[bool] = ()) -> Typed:
         # Types that are equal may differ in their containers, and the names in scope decide those that a trace picks.
-        key = (id(parameter), by_field, names_in_scope())
+        key = (id(parameter), by_field, any(weak) and tuple(weak), names_in_scope())
         if key in self._traced:
             return self._traced[key][1]
-        traced = trace(self.function, parameter, is_local=self.is_local, by_field=by_field)
+        traced = trace(self.function, parameter, is_local=self.is_local, by_field=by_field, weak=weak)
         traced = sealed(traced) if self.is_local else traced
         if not traced.term.free:
             self._traced[key] = parameter, traced
@@ -134,8 +137,8 @@ def as_function(
 ) -> Typed:
     """Whatever was given as the operand `name`, as local work that accepts `parameter`."""
     check_callable(name, function)
-    if isinstance(function, Polymorphic) and not any(weak):
-        return function.at(parameter, by_field)
+    if isinstance(function, Polymorphic):
+        return function.at(parameter, by_field, weak)
     if not isinstance(function, Program | Value):
         return sealed(trace(function, parameter, by_field=by_field, weak=weak))
     given = to_typed(function)
@@ -158,19 +161,28 @@ def check_callable(name: str, function: Any) -> None:
 
 def is_traced_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether a call of a computation is to be recorded rather than run."""
-    return is_tracing() or any(isinstance(value, Tensor | Value) for value in (*args, *kwargs.values()))
+    return is_tracing() or _escaped_value([*args, *kwargs.values()]) is not None
+
+
+def _escaped_value(values: list[Any]) -> Tensor | Value | None:
+    """A traced value near the top of the arguments. A call with a million clients must not pay for a full search."""
+    for value in itertools.islice(values, _SEARCHED):
+        if isinstance(value, Tensor | Value):
+            return value
+        if isinstance(value, tuple | list | dict):
+            values.extend(itertools.islice(value.values() if isinstance(value, dict) else value, 4))
+    return None
 
 
 def call(function: Program | Value, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Records a call, and gives its traced result."""
     if not is_tracing():
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Tensor | Value):
-                to_typed(value)
+        to_typed(_escaped_value([*args, *kwargs.values()]))
     callee, label = to_typed(function), function.name if isinstance(function, Program) else "a function"
     assert isinstance(callee.type, FunctionType)
+    name = function.parameter_name if isinstance(function, Program) else None
     try:
-        argument = _bind(callee, args, kwargs)
+        argument = _bind(callee, name or "", args, kwargs)
     except TypeError as error:
         raise TypeError(f"{label}: {error}") from None
     return to_python(Typed(Call(callee.term, argument), callee.type.result))
@@ -304,21 +316,19 @@ def _conform_members(name: str, value: Any, wanted: FederatedType | SequenceType
         return None
 
 
-def _bind(callee: Typed, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Term | None:
+def _bind(callee: Typed, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Term | None:
     assert isinstance(callee.type, FunctionType)
     parameter = callee.type.parameter
     if parameter is None:
         if args or kwargs:
             raise TypeError(f"it takes no argument, but is given {len(args) + len(kwargs)}")
         return None
-    inner = callee.term.function if isinstance(callee.term, Section) else callee.term
-    name = getattr(inner, "parameter_name", "arg")
     struct = parameter if isinstance(parameter, StructType) else None
     if not args and list(kwargs) == [name] and not (struct and name in struct.names):
         args, kwargs = [kwargs[name]], {}
     if len(args) == 1 and not kwargs:
         try:
-            return conform("" if struct and name == "arg" else name, args[0], parameter)
+            return conform(name, args[0], parameter)
         except TypeError:
             if not struct or len(struct) != 1:
                 raise
@@ -342,7 +352,8 @@ def _run_users_code(function: Any, arguments: list[tuple[str | None, Any]]) -> A
         positional = [value for keyword, value in arguments if keyword is None]
         return function(*positional, **{keyword: value for keyword, value in arguments if keyword is not None})
     except Exception as error:
-        at_origin(error)
+        if (located := at_origin(error)) is not error:
+            raise located from None
         raise
 
 

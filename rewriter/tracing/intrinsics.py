@@ -1,6 +1,7 @@
 """The federated and sequence intrinsics, under TFF's names."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -15,7 +16,7 @@ from rewriter.language.types import (
     Type,
 )
 from rewriter.tracing.frames import current_frame
-from rewriter.tracing.functions import as_function, conformed_to, fields_for, mapped, mismatch, zipped
+from rewriter.tracing.functions import as_function, check_callable, conformed_to, fields_for, mapped, mismatch, zipped
 from rewriter.tracing.states import State, declared_state
 from rewriter.tracing.values import Typed, Value, intrinsic, open_container, to_python, to_typed
 
@@ -37,6 +38,8 @@ def _recorded(build: Callable[_Operands, Any]) -> Callable[_Operands, Any]:
         except TypeError as error:
             if str(error).startswith("`"):
                 error.args = (f"{name}: {error}",)
+            if re.fullmatch(r".* of known shape, but is .*\?.*", str(error)):
+                error.args = (f"{error}; give it one with .reshape, as in np.bincount(x, minlength=n).reshape(n)",)
             raise
         return to_python(result) if isinstance(result, Typed) else result
 
@@ -61,6 +64,7 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
 @_recorded
 def federated_map(fn: Any, arg: Any) -> Any:
     """Applies `fn` at each client, or at the server. A struct of placed values is zipped first."""
+    check_callable("fn", fn)
     value = _placed("arg", arg)
     return mapped(as_function("fn", fn, value.type.parts[0]), value)
 

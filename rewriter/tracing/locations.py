@@ -30,12 +30,27 @@ def at_caller(error: _Error) -> _Error:
     return _at_first_of(error, traceback.walk_stack(sys._getframe()))
 
 
-def at_origin(error: _Error) -> _Error:
+def at_origin(error: Exception) -> Exception:
     """For an error that has been caught. Those that the user's code raised itself are left alone."""
     path = list(traceback.walk_tb(error.__traceback__))
+    if advice := _hidden_refusal(error):
+        return _at_first_of(TypeError(advice).with_traceback(error.__traceback__), reversed(path))
     if isinstance(error, TypeError | ValueError | IndexError | OverflowError) and is_ours(path[-1][0]):
         return _at_first_of(error, reversed(path))
     return error
+
+
+def _hidden_refusal(error: Exception) -> str | None:
+    """In two places NumPy puts a message of its own, which gives no way out, in front of a traced value's."""
+    if type(error) is ValueError and isinstance(error.__cause__, TypeError) and "a traced" in str(error.__cause__):
+        return "a traced value cannot be assigned into a NumPy array; use np.stack, np.where or rw.scatter_add"
+    if (
+        type(error) is TypeError
+        and str(error).startswith("expected a sequence of integers")
+        and "<traced" in str(error)
+    ):
+        return "NumPy cannot make an array of a traced size; use np.zeros_like(x, shape=n) or np.ones(n, like=n)"
+    return None
 
 
 def at_definition(error: _Error, function: Any) -> _Error:

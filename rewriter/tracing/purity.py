@@ -43,16 +43,13 @@ def _lines_that_draw(run: Callable[[], object]) -> list[tuple[str, int]]:
         nonlocal state
         if is_ours(frame) or frame.f_globals.get("__name__") == "random":
             return None
-        if event == "call":
-            places.append((frame.f_code.co_filename, frame.f_lineno))
-            return watch
         before, state = state, _generators()
         if state != before:
-            found.append(places[-1])
-        if event == "return":
+            found.extend(places[-1:])
+        if event != "call":
             places.pop()
-        else:
-            places[-1] = (frame.f_code.co_filename, frame.f_lineno)
+        if event != "return":
+            places.append((frame.f_code.co_filename, frame.f_lineno))
         return watch
 
     debugger = sys.gettrace()

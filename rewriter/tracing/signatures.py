@@ -32,6 +32,12 @@ def positional_names(signature: Signature) -> list[str]:
     return [name for name, parameter in signature.parameters.items() if parameter.kind in _POSITIONAL]
 
 
+def sole_parameter(function: Callable[..., Any]) -> str | None:
+    parameters = signature_of(function).parameters.values()
+    names = [p.name for p in parameters if p.kind in _POSITIONAL and (p.default is p.empty or len(parameters) == 1)]
+    return names[0] if len(names) == 1 else None
+
+
 def spread(function: Any, signature: Signature, parameter: Type | None, by_field: bool = False) -> Keywords | None:
     """How to call `function` on the fields of `parameter`, or None if it takes the value whole.
 

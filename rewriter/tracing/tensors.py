@@ -33,6 +33,10 @@ class _Memory:
     writes: int = 0
 
 
+class TracedAttributeError(AttributeError, TypeError):
+    """A TypeError like all bad input, which `hasattr` can still catch."""
+
+
 def _dispatch(key: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     if key not in HANDLERS:
         raise TypeError(
@@ -44,7 +48,7 @@ def _dispatch(key: Any, name: str, *args: Any, **kwargs: Any) -> Any:
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        if getattr(operands[-1], "__array_ufunc__", True) is None:
+        if getattr(type(operands[-1]), "__array_ufunc__", True) is None:
             return NotImplemented
         return HANDLERS[operator](ufunc, *(operands[::-1] if reflected else operands))
 
@@ -240,6 +244,12 @@ class Tensor:
         check_open(self._frame)
         return _dispatch(function, f"{function.__module__}.{function.__name__}", *args, **kwargs)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        advice = "; use a NumPy function, or wrap the code in rw.foreign" if hasattr(np.ndarray, name) else ""
+        raise TracedAttributeError(f"a traced {self.type_signature} has no .{name}{advice}")
+
     def __len__(self) -> int:
         if not self.dims:
             self._refuse("has no len(), as it is a scalar")
@@ -263,14 +273,14 @@ class Tensor:
         self._refuse(
             "cannot become a NumPy array, as it has no values yet. Use it as it is, x.astype(dtype) to convert it, "
             "np.stack to join several, np.asarray(table, like=i)[i] to index a constant by it, "
-            "np.zeros(n, like=n) for a traced size, or rw.foreign for code that needs real arrays"
+            "np.zeros_like(x, shape=n) for a traced size, or rw.foreign for code that needs real arrays"
         )
 
     def __index__(self) -> NoReturn:
         self._refuse(
             "cannot become a Python int, as it has no value yet. Use x.astype(dtype) to convert it, rw.scan or "
             "rw.while_loop for range(n), np.asarray(table, like=i)[i] to index a constant by it, "
-            "and np.zeros_like(x), np.zeros(n, like=n) or np.arange(n, like=n) for a traced size"
+            "and np.zeros_like(x, shape=n) or np.arange(n, like=n) for a traced size"
         )
 
     def __float__(self) -> NoReturn:

@@ -22,10 +22,11 @@ from rewriter.language.types import (
     StructType,
     TensorType,
     Type,
+    leaves,
     named_fields,
 )
-from rewriter.tracing.frames import Frame, check_open, current_frame
-from rewriter.tracing.tensors import Tensor, as_tensor, cast, default_dtype, is_weak
+from rewriter.tracing.frames import Frame, check_open, current_frame, open_frame
+from rewriter.tracing.tensors import Tensor, TracedAttributeError, as_tensor, cast, default_dtype, is_weak
 
 # The frame that each closure was defined in.
 HOMES: WeakKeyDictionary[Program, Frame] = WeakKeyDictionary()
@@ -45,7 +46,6 @@ class Value:
     """
 
     __slots__ = ("_frame", "_typed")
-    __array_ufunc__ = None
 
     # Calling needs the whole of tracing, so `functions` installs it here.
     _call: ClassVar[Callable[..., Any]]
@@ -81,7 +81,7 @@ class Value:
             return self[name]
         if struct and name in ("keys", "values", "items") and None not in struct.names:
             return getattr(dict(zip(struct.names, self)), name)
-        raise _NoSuchField(
+        raise TracedAttributeError(
             self._complaint(f"give .{name}") if not struct else f"{self.type_signature} has no field named {name!r}"
         )
 
@@ -110,7 +110,7 @@ class Value:
     __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _compute
     __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __neg__ = __abs__ = __invert__ = _compute
     __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __lt__ = __le__ = __gt__ = __ge__ = _compute
-    __eq__ = __ne__ = __array__ = __array_function__ = __float__ = __int__ = __index__ = _compute
+    __eq__ = __ne__ = __array__ = __array_function__ = __array_ufunc__ = __float__ = __int__ = __index__ = _compute
 
     def __bool__(self) -> NoReturn:
         self._refuse("be tested by `if` or `while` (local work chooses with np.where or rw.cond)")
@@ -128,17 +128,13 @@ class Value:
         raise TypeError(self._complaint(action))
 
     def _complaint(self, action: str) -> str:
-        check_open(self._frame)
+        to_typed(self)
         advice = "call it, or pass it where a function is wanted"
         if isinstance(self.type_signature, SequenceType):
             advice = "use rw.sequence_map, rw.sequence_reduce or rw.sequence_sum"
         elif not isinstance(self.type_signature, FunctionType):
             advice = "do local work in a function, and apply that with rw.federated_map"
         return f"a traced {self.type_signature} cannot {action}; {advice}"
-
-
-class _NoSuchField(AttributeError, TypeError):
-    """Bad input like any other, which `hasattr` can still catch."""
 
 
 class _Record(dict[str, Any]):
@@ -252,6 +248,30 @@ def to_typed(value: Any, depth: int = 0) -> Typed:
     return Typed(Struct(zip(opened.names, [field.term for field in fields])), type_)
 
 
+def parameter_for(argument: Any) -> tuple[Type, list[bool]]:
+    """The type that takes `argument`, and which of its leaves are weak. A Python float keeps its 64 bits."""
+    weak: list[bool] = []
+
+    def type_of(value: Any, depth: int) -> Type:
+        if (opened := open_container(value)) is not None:
+            _check_depth(depth)
+            return StructType(zip(opened.names, [type_of(x, depth + 1) for x in opened.values]), opened.container)
+        if isinstance(value, Tensor | Value | Program):
+            type_ = value.type_signature
+        elif isinstance(value, np.ndarray | np.generic):
+            type_ = TensorType(value.dtype, value.shape)
+        elif is_weak(value):
+            type_ = TensorType(np.float64 if type(value) is float else default_dtype(value))
+        else:
+            with open_frame(None, is_local=True):
+                type_ = to_typed(value).type
+        is_large = type(value) is int and type_ != TensorType(np.int32)
+        weak.extend([is_weak(value) and not is_large] * len(leaves(type_)))
+        return type_
+
+    return type_of(argument, 0), weak
+
+
 def to_python(typed: Typed, weak: Iterable[bool] = ()) -> Any:
     """What a traced function sees of a term. `weak` tells which leaves, left to right, stand for Python scalars."""
     flags = itertools.chain(weak, itertools.repeat(False))
@@ -262,8 +282,13 @@ def to_python(typed: Typed, weak: Iterable[bool] = ()) -> Any:
             return (
                 _RECORDS[type(packed)](packed) if type(packed) in _RECORDS and not current_frame().is_local else packed
             )
-        flag = next(flags)
-        return Tensor(part.term, flag) if isinstance(part.type, TensorType) else Value(part)
+        own = [next(flags) for _ in leaves(part.type)]
+        if isinstance(part.type, TensorType):
+            return Tensor(part.term, *own)
+        if isinstance(part.type, StructType) and any(own):
+            rest = iter(own)
+            return pack(part.type, [to_python(select(part, i), rest) for i in range(len(part.type))])
+        return Value(part)
 
     return convert(typed)
 

@@ -151,7 +151,8 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
 
 @implements(np.astype)
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
-    return cast(as_tensor(x), numpy_dtype(dtype))
+    result = cast(as_tensor(x), numpy_dtype(dtype))
+    return result.as_view_of(x) if result is x and not copy else result
 
 
 @implements(np.copy)

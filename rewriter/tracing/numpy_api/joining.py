@@ -156,4 +156,4 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
     for _ in range(static("n", n)):
         later, earlier = sliced(x, axis, 1), sliced(x, axis, None, -1)
         x = later != earlier if x.dtype.kind == "b" else later - earlier
-    return x
+    return x if n else x.as_view_of(x)

@@ -47,7 +47,7 @@ def _handler(name: str, stand_in: Callable[..., Any], view: bool) -> Callable[..
             if error.__traceback__ and error.__traceback__.tb_next is None:
                 raise TypeError(f"on traced values {name} takes ({_parameters(stand_in)})") from None
             raise
-        return _fresh(result, next(iter(args or kwargs.values())) if view else None)
+        return _fresh(result, (*args, *kwargs.values()), view)
 
     return handle
 
@@ -67,12 +67,14 @@ def _supported(name: str, stand_in: Callable[..., Any], kwargs: dict[str, Any]) 
     return {key: value for key, value in kwargs.items() if key in known}
 
 
-def _fresh(result: Any, base: Any) -> Any:
+def _fresh(result: Any, operands: tuple[Any, ...], view: bool) -> Any:
     """Each result is an array of its own, so that an update in place reaches only what it would in NumPy."""
     if type(result) is Tensor:
-        return result.as_view_of(base) if type(base) is Tensor and result.ndim else Tensor(result.term, result.weak)
+        if view and type(operands[0]) is Tensor and result.ndim:
+            return result.as_view_of(operands[0])
+        return Tensor(result.term, result.weak) if any(result is x for x in operands) else result
     if type(result) in (list, tuple):
-        return type(result)(_fresh(part, base) for part in result)
+        return type(result)(_fresh(part, operands, view) for part in result)
     return result
 
 

@@ -171,15 +171,14 @@ def broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
     like = cast(False, np.bool_)
     for x in tensors:
         like = like & full_like(x, False, np.bool_)
-    return tuple(operation("broadcast_like", x, like) for x in tensors)
+    return tuple(operation("broadcast_like", x, like).as_view_of(x) for x in tensors)
 
 
 @implements(np.meshgrid)
 def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
     axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
-    return broadcast_arrays(
-        *[expand_dims(ravel(x), [i for i in range(len(xi)) if i != axis]) for x, axis in zip(xi, axes)]
-    )
+    lines = [expand_dims(np.copy(ravel(x)), [i for i in range(len(xi)) if i != axis]) for x, axis in zip(xi, axes)]
+    return broadcast_arrays(*lines)
 
 
 @implements(np.full_like)
