@@ -125,3 +125,70 @@ class Builder(abc.ABC):
         if extra:
             x = self.sum(x, axes=tuple(range(extra)), keepdims=False)
         return self.sum(x, axes=ones, keepdims=True) if ones else x
+
+
+class OnnxBuilder(Builder):
+    """Builds an ONNX graph. An operation asked for by name is exported in its turn, so exports can use each other."""
+
+    @abc.abstractmethod
+    def node(
+        self,
+        operator: str,
+        *inputs: Symbol,
+        dtype: Any = None,
+        shape: Shape | None = None,
+        output: int = 0,
+        **attributes: Any,
+    ) -> Symbol:
+        """One output of an ONNX operator. By default it has the first input's dtype and the inputs' common shape.
+
+        Where runtimes lack the operator for that dtype, it runs on a wider one.
+        """
+
+    @abc.abstractmethod
+    def repeat(
+        self, count: Symbol, state: list[Symbol], step: Callable[..., tuple[list[Symbol], list[Symbol]]]
+    ) -> list[Symbol]:
+        """A loop. `step(i, *state)` gives the next state and some outputs; this, the last state and their stacks."""
+
+    def sizes(self, x: Symbol, start: int = 0, stop: int | None = None) -> Symbol:
+        """`x.shape[start:stop]` as a vector."""
+        part = x.shape[start:stop]
+        if None not in part:
+            return self.constant(part)
+        return self.node("Shape", x, dtype=np.int64, shape=(len(part),), start=start, end=start + len(part))
+
+    def vector(self, *parts: Symbol | int) -> Symbol:
+        """Joins int64 scalars and vectors."""
+        symbols = [part if isinstance(part, Symbol) else self.constant([part]) for part in parts]
+        vectors = [x if x.ndim else self.expand_dims(x, axis=0) for x in symbols]
+        return self.concatenate(*vectors, axis=0) if vectors else self.constant(())
+
+    def sizes_with(self, x: Symbol, axis: int, *parts: Symbol | int) -> Symbol:
+        """The shape of `x` as a vector, with these parts in place of one axis."""
+        return self.vector(self.sizes(x, 0, axis), *parts, self.sizes(x, axis + 1))
+
+    def reshaped(self, x: Symbol, sizes: Symbol) -> Symbol:
+        return self.node("Reshape", x, sizes, shape=(None,) * (sizes.shape[0] or 0), allowzero=1)
+
+    def expanded(self, x: Symbol, sizes: Symbol) -> Symbol:
+        """`x`, broadcast together with a shape."""
+        return self.node("Expand", x, sizes, shape=(None,) * max(x.ndim, sizes.shape[0] or 0))
+
+    def flat(self, x: Symbol) -> Symbol:
+        return x if x.ndim == 1 else self.reshaped(x, self.vector(self.count(x)))
+
+    def count(self, x: Symbol) -> Symbol:
+        return self.node("Size", x, dtype=np.int64, shape=())
+
+    def numbered(self, x: Symbol) -> Symbol:
+        """Each element's place in the flattened tensor."""
+        return self.reshape_like(self.arange(self.count(x)), x)
+
+    def ordered(self, x: Symbol) -> Symbol:
+        """Maps uint64 to int64 and back, keeping the order. No wider dtype could stand in for it."""
+        return (x.astype(np.int64) ^ -(2**63)).astype(np.int64 if x.dtype == np.uint64 else np.uint64)
+
+
+class NotExportable(Exception):
+    """What an export raises for operands that ONNX cannot handle."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.ops.builders import OnnxBuilder, Symbol
 from rewriter.ops.checks import NUMBER, REAL, common_dtype, named_dtype
 from rewriter.ops.record import Array, Spec, define
 
@@ -26,7 +27,24 @@ def _cast(x: Array, *, dtype: str) -> Any:
     return result
 
 
-define("cast", _cast_spec, _cast, _cast, elementwise=True, derivative=lambda b, g, y, x, dtype: [g.astype(x.dtype)])
+def _export_cast(b: OnnxBuilder, y: Spec, x: Symbol, *, dtype: str) -> Symbol:
+    if x.dtype.kind != "f" or y.dtype.kind not in "iu":
+        return b.node("Cast", x, dtype=y.dtype, to=y.dtype)
+    x, limits = x.astype(np.float64), np.iinfo(dtype)
+    low, high = x < float(limits.min), x >= float(limits.max + 1)
+    inside = b.node("Cast", b.where(low | high | b.isnan(x), 0, x), dtype=y.dtype, to=y.dtype)
+    return b.where(low, limits.min, b.where(high, limits.max, inside))
+
+
+define(
+    "cast",
+    _cast_spec,
+    _cast,
+    _cast,
+    elementwise=True,
+    derivative=lambda b, g, y, x, dtype: [g.astype(x.dtype)],
+    export=_export_cast,
+)
 
 
 def _bitcast_spec(x: Spec, *, dtype: str) -> Spec:
@@ -41,6 +59,35 @@ def _bitcast(x: Array, *, dtype: str) -> Any:
     return (np.where(np.isnan(x), x.dtype.type("nan"), x) if x.dtype.kind == "f" else x).view(dtype)
 
 
+def _export_float_from_bits(b: OnnxBuilder, bits: Symbol, layout: "np.finfo[Any]") -> Symbol:
+    top = 2**layout.nexp - 1
+    field, fraction = (bits >> layout.nmant) & top, bits & (2**layout.nmant - 1)
+    digits = fraction | ((field > 0).astype(np.int64) << layout.nmant)
+    unit = b.exp2((b.maximum(field, 1) + (layout.minexp - 1 - layout.nmant)).astype(np.float64))
+    special = b.where(b.equal(fraction, 0), np.inf, b.constant(np.nan, np.float64))
+    size = b.where(b.equal(field, top), special, digits.astype(np.float64) * unit)
+    return b.where(bits < 0, -size, size)
+
+
+def _export_bits_of_float(b: OnnxBuilder, x: Symbol, layout: "np.finfo[Any]") -> Symbol:
+    size, infinity = b.absolute(x), (2**layout.nexp - 1) << layout.nmant
+    near = b.rint(b.log2(size))
+    exponent = b.maximum(near - (size < b.exp2(near)).astype(np.float64), layout.minexp)
+    digits = (size / b.exp2(exponent - layout.nmant)).astype(np.int64)
+    bits = b.where(b.isfinite(x), ((exponent - layout.minexp).astype(np.int64) << layout.nmant) + digits, infinity)
+    quiet, sign = b.isnan(x).astype(np.int64), b.signbit(x).astype(np.int64)
+    return bits | (quiet << (layout.nmant - 1)) | (sign << (layout.bits - 1))
+
+
+def _export_bitcast(b: OnnxBuilder, y: Spec, x: Symbol, *, dtype: str) -> Symbol:
+    """Our version of ONNX has no such operator, so a float's fields are worked out in exact arithmetic."""
+    if x.dtype.kind == "f" and y.dtype.kind != "f":
+        x = _export_bits_of_float(b, x.astype(np.float64), np.finfo(x.dtype))
+    elif y.dtype.kind == "f" and x.dtype.kind != "f":
+        x = _export_float_from_bits(b, x.astype(f"i{x.dtype.itemsize}").astype(np.int64), np.finfo(y.dtype))
+    return x.astype(y.dtype)
+
+
 define(
     "bitcast",
     _bitcast_spec,
@@ -48,6 +95,7 @@ define(
     _bitcast,
     elementwise=True,
     derivative=lambda b, g, y, x, dtype: [g if x.dtype == dtype else None],
+    export=_export_bitcast,
 )
 
-define("stop_gradient", lambda x: x, lambda x: x, lambda x: x, elementwise=True)
+define("stop_gradient", lambda x: x, lambda x: x, lambda x: x, elementwise=True, export=lambda b, y, x: x)

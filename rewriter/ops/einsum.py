@@ -1,6 +1,7 @@
 """Sums of products over named axes. As in NumPy, an axis of size 1 broadcasts against others of its name."""
 
 import functools
+import itertools
 import math
 import re
 import string
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.ops.batching import reduce_axes
-from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import REAL, broadcast, common_dtype, same_size
 from rewriter.ops.linear_algebra import matmul_batched
 from rewriter.ops.record import Array, Spec, Tolerance, define
@@ -126,4 +127,27 @@ def _einsum_derivative(b: Builder, g: Symbol, y: Symbol, *operands: Symbol, subs
     return [cotangent(i) for i in range(len(operands))]
 
 
-define("einsum", _einsum_spec, _einsum, _einsum_batched, tolerance=Tolerance.REORDERED, derivative=_einsum_derivative)
+def _export_einsum(b: OnnxBuilder, y: Spec, *operands: Symbol, subscripts: str) -> Symbol:
+    """ONNX does not broadcast an axis that has a name, so that is done first."""
+    inputs, _ = _parse(subscripts)
+    axes = [(letter, x, axis) for word, x in zip(inputs, operands) for axis, letter in enumerate(word)]
+
+    def stretched(x: Symbol, word: str) -> Symbol:
+        result = x
+        for (axis, letter), (name, other, its_axis) in itertools.product(enumerate(word), axes):
+            if name == letter and other is not x and x.shape[axis] in (1, None) and other.shape[its_axis] != 1:
+                result = b.expanded(result, b.vector(b.size(other, its_axis), *[1] * (x.ndim - axis - 1)))
+        return result
+
+    return b.node("Einsum", *map(stretched, operands, inputs), shape=y.shape, equation=subscripts)
+
+
+define(
+    "einsum",
+    _einsum_spec,
+    _einsum,
+    _einsum_batched,
+    tolerance=Tolerance.REORDERED,
+    derivative=_einsum_derivative,
+    export=_export_einsum,
+)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.ops.batching import align
-from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import broadcast, common_dtype
 from rewriter.ops.record import Array, Spec, define
 
@@ -14,6 +14,7 @@ from rewriter.ops.record import Array, Spec, define
 def define_elementwise(
     ufunc: np.ufunc,
     kinds: str,
+    export: str | Callable[..., Symbol],
     derivative: Callable[..., Any] | None = None,
     *,
     name: str | None = None,
@@ -23,6 +24,7 @@ def define_elementwise(
 ) -> None:
     """Adds a ufunc on these kinds of dtype. `kernel` stands in where NumPy's answer varies with layout or platform.
 
+    `export` is an ONNX operator, or a function of the builder and the operands. Like NumPy, it widens float16.
     A unary `derivative` returns one cotangent. A binary one returns two, which are summed over broadcast axes here.
     """
     run = kernel or ufunc
@@ -40,6 +42,10 @@ def define_elementwise(
         assert derivative is not None
         return unbroadcast(b, derivative(b, g, y, *xs), xs) if len(xs) > 1 else [derivative(b, g, y, *xs)]
 
+    def exported(b: OnnxBuilder, y: Spec, *xs: Symbol) -> Symbol:
+        wide = [x.astype(np.float32) if x.dtype == np.float16 else x for x in xs]
+        return (b.node(export, *wide, dtype=result) if isinstance(export, str) else export(b, *wide)).astype(y.dtype)
+
     define(
         name or ufunc.__name__,
         binary if ufunc.nin == 2 else lambda x: binary(x, x),
@@ -48,6 +54,7 @@ def define_elementwise(
         elementwise=True,
         takes_out=kernel is None,
         derivative=cotangents if derivative else None,
+        export=exported,
         **facts,
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.ops.batching import batch_size, for_one, lift, spread
-from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import (
     ANY,
     INTEGER,
@@ -67,6 +67,18 @@ def _take_batched(x: Array, indices: Array, *, axis: int) -> Array:
     return np.moveaxis(taken, range(1, places.ndim), range(axis + 1, axis + places.ndim))
 
 
+def _export_indices(b: OnnxBuilder, indices: Symbol) -> Symbol:
+    """As int64, where a huge uint64 must not wrap into range."""
+    return (b.minimum(indices, 2**63 - 1) if indices.dtype == np.uint64 else indices).astype(np.int64)
+
+
+def _export_take(b: OnnxBuilder, y: Spec, x: Symbol, indices: Symbol, *, axis: int) -> Symbol:
+    if x.dtype.kind == "U" and axis < x.ndim - 1:
+        # The Gather of onnxruntime copies only the first string of each slice.
+        return b.take(b.flat(x), b.take(b.numbered(x), indices, axis=axis), axis=0)
+    return b.node("Gather", x, _export_indices(b, indices), shape=y.shape, axis=axis)
+
+
 define(
     "take",
     _take_spec,
@@ -74,6 +86,7 @@ define(
     _take_batched,
     can_fail=True,
     derivative=lambda b, g, y, x, indices, axis: [b.scatter_add(b.zeros_like(x), indices, g, axis=axis)],
+    export=_export_take,
 )
 
 
@@ -88,6 +101,11 @@ def _take_along_batched(x: Array, indices: Array, *, axis: int) -> Array:
     return x.reshape(-1).take(_offsets_along(x.shape, indices, axis))
 
 
+def _export_take_along(b: OnnxBuilder, y: Spec, x: Symbol, indices: Symbol, *, axis: int) -> Symbol:
+    indices = b.expanded(_export_indices(b, indices), b.sizes_with(x, axis, 1))
+    return b.node("GatherElements", b.expanded(x, b.sizes_with(indices, axis, 1)), indices, shape=y.shape, axis=axis)
+
+
 define(
     "take_along_axis",
     _take_along_spec,
@@ -95,6 +113,7 @@ define(
     _take_along_batched,
     can_fail=True,
     derivative=lambda b, g, y, x, indices, axis: [b.scatter_add_along_axis(b.zeros_like(x), indices, g, axis=axis)],
+    export=_export_take_along,
 )
 
 
@@ -139,8 +158,34 @@ def _scatter_set_derivative(
     return [b.scatter_set(g, indices, b.constant(0, g.dtype), axis=axis), None, b.sum_as(kept, updates)]
 
 
+def _export_scatter(b: OnnxBuilder, reduction: str, flat: Symbol, offsets: Symbol, updates: Symbol) -> Symbol:
+    updates = b.flat(b.broadcast_like(updates, offsets))
+    return b.node("ScatterElements", flat, b.flat(offsets), updates, shape=flat.shape, reduction=reduction)
+
+
+def _export_scatter_add(
+    take: str, b: OnnxBuilder, y: Spec, x: Symbol, indices: Symbol, updates: Symbol, *, axis: int
+) -> Symbol:
+    offsets = b.apply(take, b.numbered(x), indices, axis=axis)
+    return b.reshape_like(_export_scatter(b, "add", b.flat(x), offsets, updates), x)
+
+
+def _export_scatter_set(b: OnnxBuilder, y: Spec, x: Symbol, indices: Symbol, updates: Symbol, *, axis: int) -> Symbol:
+    """ONNX does not say which of two writes wins, so find each place's last writer, and read from that."""
+    offsets = b.take(b.numbered(x), indices, axis=axis)
+    writers = _export_scatter(b, "max", b.flat(b.numbered(x)), offsets, b.count(x) + b.numbered(offsets))
+    values = b.concatenate(b.flat(x), b.flat(b.broadcast_like(updates, offsets)), axis=0)
+    return b.reshape_like(b.take(values, writers, axis=0), x)
+
+
 _define_scatter(
-    "scatter_add", NUMBER, _take_spec, _offsets, np.add.at, derivative=partial(_scatter_add_derivative, "take")
+    "scatter_add",
+    NUMBER,
+    _take_spec,
+    _offsets,
+    np.add.at,
+    derivative=partial(_scatter_add_derivative, "take"),
+    export=partial(_export_scatter_add, "take"),
 )
 _define_scatter(
     "scatter_add_along_axis",
@@ -149,8 +194,11 @@ _define_scatter(
     _offsets_along,
     np.add.at,
     derivative=partial(_scatter_add_derivative, "take_along_axis"),
+    export=partial(_export_scatter_add, "take_along_axis"),
 )
-_define_scatter("scatter_set", ANY, _take_spec, _offsets, np.put, derivative=_scatter_set_derivative)
+_define_scatter(
+    "scatter_set", ANY, _take_spec, _offsets, np.put, derivative=_scatter_set_derivative, export=_export_scatter_set
+)
 
 
 def _compress_spec(x: Spec, mask: Spec, *, axis: int) -> Spec:
@@ -174,6 +222,12 @@ def _compress_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, mask: Symb
     return [b.scatter_add(b.zeros_like(x), b.compress(b.positions(x, axis), mask, axis=0), g, axis=axis)]
 
 
+def _export_compress(b: OnnxBuilder, y: Spec, x: Symbol, mask: Symbol, *, axis: int) -> Symbol:
+    if None in (mask.shape[0], x.shape[axis]):
+        mask = b.check(mask, b.equal(b.size(mask, 0), b.size(x, axis)), message="a mask does not fit its axis")
+    return b.node("Compress", x, mask, shape=y.shape, axis=axis)
+
+
 define(
     "compress",
     _compress_spec,
@@ -181,4 +235,5 @@ define(
     None,
     batched_if_uniform=_compress_batched,
     derivative=_compress_derivative,
+    export=_export_compress,
 )

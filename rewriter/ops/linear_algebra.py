@@ -54,7 +54,15 @@ def _matmul_derivative(b: Builder, g: Symbol, y: Symbol, p: Symbol, q: Symbol) -
     return summed(g @ _transposed(b, q), p), summed(_transposed(b, p) @ g, q)
 
 
-define("matmul", _matmul_spec, np.matmul, matmul_batched, tolerance=Tolerance.REORDERED, derivative=_matmul_derivative)
+define(
+    "matmul",
+    _matmul_spec,
+    np.matmul,
+    matmul_batched,
+    tolerance=Tolerance.REORDERED,
+    derivative=_matmul_derivative,
+    export=lambda b, y, p, q: b.node("MatMul", p, q, shape=y.shape),
+)
 
 
 def _solve_spec(matrix: Spec, right: Spec) -> Spec:

@@ -39,4 +39,10 @@ def _random_bits_batched(key: Array, counters: Array) -> Any:
     return _threefry(lift(key[:, 0], counters.ndim), lift(key[:, 1], counters.ndim), counters)
 
 
-define("random_bits", _random_bits_spec, for_one(_random_bits_batched), _random_bits_batched)
+define(
+    "random_bits",
+    _random_bits_spec,
+    for_one(_random_bits_batched),
+    _random_bits_batched,
+    export=lambda b, y, key, counters: _threefry(*(b.take(key, b.constant(i), axis=0) for i in (0, 1)), counters),
+)

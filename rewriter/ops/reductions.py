@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.ops.batching import on_next_axis, reduce_axes
-from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import INT64, NUMBER, REAL, check_axis, check_tuple, common_dtype, replace_axis
 from rewriter.ops.record import Array, Spec, Tolerance, define
 
@@ -37,11 +37,12 @@ def _define_fold(
     name: str,
     ufunc: np.ufunc,
     kinds: str,
+    export: Callable[[OnnxBuilder, Symbol, _Axes], Symbol],
     derivative: Callable[[Builder, Symbol, Symbol, Symbol, _Axes], Symbol] | None = None,
     quickly: _Reduce = reduce_axes,
     **facts: Any,
 ) -> None:
-    """`derivative` is handed the result and its cotangent with their reduced axes kept."""
+    """`export` keeps the reduced axes, and `derivative` is handed the result and its cotangent with those kept."""
 
     def infer(x: Spec, *, axes: _Axes, keepdims: bool) -> Spec:
         check_tuple("axes", axes)
@@ -62,12 +63,19 @@ def _define_fold(
             g, y = b.expand_dims(g, axis=axis), b.expand_dims(y, axis=axis)
         return [derivative(b, g, y, x, axes)]
 
+    def exported(b: OnnxBuilder, y: Spec, x: Symbol, *, axes: _Axes, keepdims: bool) -> Symbol:
+        result = export(b, x, axes)
+        for axis in () if keepdims else reversed(axes):
+            result = b.squeeze(result, axis=axis)
+        return result
+
     define(
         name,
         infer,
         lambda x, axes, keepdims: _fold(_in_order, ufunc, x, axes, keepdims),
         lambda x, axes, keepdims: _fold(quickly, ufunc, x, tuple([axis + 1 for axis in axes]), keepdims),
         derivative=cotangents if derivative else None,
+        export=exported,
         **facts,
     )
 
@@ -91,13 +99,58 @@ def _extreme_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, axes: _Axes
     return g / b.sum(chosen, axes=axes, keepdims=True) * chosen
 
 
-_define_fold("sum", np.add, NUMBER, lambda b, g, y, x, axes: b.broadcast_as(g, x), tolerance=Tolerance.REORDERED)
+def _export_reduce(operator: str, b: OnnxBuilder, x: Symbol, axes: _Axes) -> Symbol:
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    return b.node(operator, x, b.constant(axes), shape=shape) if axes else x
+
+
+def _export_last_of(running: str, start: int, b: OnnxBuilder, x: Symbol, axes: _Axes) -> Symbol:
+    """The reductions of onnxruntime saturate integers, where its running folds wrap as we do."""
+    for axis in axes:
+        first = b.expanded(b.constant(start, x.dtype), b.sizes_with(x, axis, 1))
+        x = b.take(b.apply(running, b.concatenate(first, x, axis=axis), axis=axis), b.constant([-1]), axis=axis)
+    return x
+
+
+def _export_sum(b: OnnxBuilder, x: Symbol, axes: _Axes) -> Symbol:
+    return (
+        _export_reduce("ReduceSum", b, x, axes) + 0 if x.dtype.kind == "f" else _export_last_of("cumsum", 0, b, x, axes)
+    )
+
+
+def _export_product(b: OnnxBuilder, x: Symbol, axes: _Axes) -> Symbol:
+    return (
+        _export_reduce("ReduceProd", b, x, axes) if x.dtype.kind == "f" else _export_last_of("cumprod", 1, b, x, axes)
+    )
+
+
+def _export_any(b: OnnxBuilder, x: Symbol, axes: _Axes) -> Symbol:
+    return _export_reduce("ReduceSum", b, x.astype(np.float32), axes) > 0 if axes else x
+
+
+def _export_extreme(operator: str, b: OnnxBuilder, x: Symbol, axes: _Axes) -> Symbol:
+    """ONNX says nothing of NaN or of the sign of a zero, and has an answer for no elements."""
+    if x.dtype == np.uint64:
+        return b.ordered(_export_extreme(operator, b, b.ordered(x), axes))
+    for axis in axes:
+        if x.shape[axis] is None:
+            x = b.check(x, b.size(x, axis) > 0, message=f"axis {axis} has no elements to choose from")
+    result = _export_reduce(operator, b, x, axes)
+    if x.dtype.kind != "f":
+        return result
+    signed = b.copysign(result, _export_reduce(operator, b, b.copysign(1, x), axes))
+    return b.where(_export_any(b, b.isnan(x), axes), np.nan, signed)
+
+
+_define_fold(
+    "sum", np.add, NUMBER, _export_sum, lambda b, g, y, x, axes: b.broadcast_as(g, x), tolerance=Tolerance.REORDERED
+)
 # In another order, a product could overflow where the kernel's does not.
-_define_fold("prod", np.multiply, NUMBER, _product_derivative, _in_order)
-_define_fold("max", np.maximum, REAL, _extreme_derivative)
-_define_fold("min", np.minimum, REAL, _extreme_derivative)
-_define_fold("any", np.logical_or, "b")
-_define_fold("all", np.logical_and, "b")
+_define_fold("prod", np.multiply, NUMBER, _export_product, _product_derivative, _in_order)
+_define_fold("max", np.maximum, REAL, partial(_export_extreme, "ReduceMax"), _extreme_derivative)
+_define_fold("min", np.minimum, REAL, partial(_export_extreme, "ReduceMin"), _extreme_derivative)
+_define_fold("any", np.logical_or, "b", _export_any)
+_define_fold("all", np.logical_and, "b", lambda b, x, axes: ~_export_any(b, ~x, axes))
 
 
 def _position_spec(x: Spec, *, axis: int) -> Spec:
@@ -107,8 +160,13 @@ def _position_spec(x: Spec, *, axis: int) -> Spec:
     return Spec(INT64, replace_axis(x.shape, axis))
 
 
-define("argmax", _position_spec, np.argmax, on_next_axis(np.argmax))
-define("argmin", _position_spec, np.argmin, on_next_axis(np.argmin))
+def _export_position(extreme: str, b: OnnxBuilder, y: Spec, x: Symbol, *, axis: int) -> Symbol:
+    chosen = b.equal(x, b.apply(extreme, x, axes=(axis,), keepdims=True)) | b.isnan(x)
+    return b.node("ArgMax", chosen.astype(np.int32), dtype=INT64, axis=axis, keepdims=0)
+
+
+define("argmax", _position_spec, np.argmax, on_next_axis(np.argmax), export=partial(_export_position, "max"))
+define("argmin", _position_spec, np.argmin, on_next_axis(np.argmin), export=partial(_export_position, "min"))
 
 
 def _running_spec(x: Spec, *, axis: int) -> Spec:
@@ -137,6 +195,17 @@ def _cumprod_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axis: in
     return [b.where(first, _sums_from_end(b, products * by_second, axis), at_second)]
 
 
+def _export_cumprod(b: OnnxBuilder, y: Spec, x: Symbol, *, axis: int) -> Symbol:
+    rows = b.move_axis(x, axis, 0)
+
+    def step(i: Symbol, product: Symbol) -> tuple[list[Symbol], list[Symbol]]:
+        product = product * b.take(rows, i, axis=0)
+        return [product], [product]
+
+    _, products = b.repeat(b.size(x, axis), [b.expanded(b.constant(1, x.dtype), b.sizes(rows, 1))], step)
+    return b.move_axis(b.reshape_like(products, rows), 0, axis)
+
+
 _cumsum, _cumprod = partial(_running, np.add), partial(_running, np.multiply)
 define(
     "cumsum",
@@ -144,5 +213,8 @@ define(
     _cumsum,
     on_next_axis(_cumsum),
     derivative=lambda b, g, y, x, axis: [_sums_from_end(b, g, axis)],
+    export=lambda b, y, x, axis: b.node("CumSum", x, b.constant(axis)),
 )
-define("cumprod", _running_spec, _cumprod, on_next_axis(_cumprod), derivative=_cumprod_derivative)
+define(
+    "cumprod", _running_spec, _cumprod, on_next_axis(_cumprod), derivative=_cumprod_derivative, export=_export_cumprod
+)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.ops.batching import lift, on_next_axis, reduce_axes, uniform
+from rewriter.ops.builders import OnnxBuilder, Symbol
 from rewriter.ops.checks import (
     INT64,
     NUMBER,
@@ -72,13 +73,21 @@ def _reshaped_back(b: Any, g: Any, y: Any, x: Any, *others: Any, **attributes: A
     return [b.reshape_as(g, x)]
 
 
-define("reshape", _reshape_spec, _reshape, _reshape_batched, derivative=_reshaped_back)
+define(
+    "reshape",
+    _reshape_spec,
+    _reshape,
+    _reshape_batched,
+    derivative=_reshaped_back,
+    export=lambda b, y, x, shape: b.reshaped(x, b.constant(shape)),
+)
 define(
     "reshape_like",
     _reshape_like_spec,
     lambda x, like: _reshape(x, shape=like.shape),
     lambda x, like: _reshape_batched(x, shape=like.shape[1:]),
     derivative=_reshaped_back,
+    export=lambda b, y, x, like: b.reshaped(x, b.sizes(like)),
 )
 define(
     "reshape_to",
@@ -88,6 +97,7 @@ define(
     batched_if_uniform=_if_sizes_agree(_reshape_batched),
     can_fail=True,
     derivative=_reshaped_back,
+    export=lambda b, y, x, *sizes: b.reshaped(x, b.vector(*sizes)),
 )
 
 
@@ -106,6 +116,7 @@ define(
     _expand_dims,
     on_next_axis(_expand_dims),
     derivative=lambda b, g, y, x, axis: [b.squeeze(g, axis=axis)],
+    export=lambda b, y, x, axis: b.node("Unsqueeze", x, b.vector(axis), shape=y.shape),
 )
 
 
@@ -122,6 +133,7 @@ define(
     np.squeeze,
     on_next_axis(np.squeeze),
     derivative=lambda b, g, y, x, axis: [b.expand_dims(g, axis=axis)],
+    export=lambda b, y, x, axis: b.node("Squeeze", x, b.vector(axis), shape=y.shape),
 )
 
 
@@ -138,6 +150,7 @@ define(
     lambda x, axes: x.transpose(axes),
     lambda x, axes: x.transpose(0, *[axis + 1 for axis in axes]),
     derivative=lambda b, g, y, x, axes: [b.permute(g, np.argsort(axes).tolist())],
+    export=lambda b, y, x, axes: b.node("Transpose", x, perm=axes) if axes else x,
 )
 
 
@@ -165,13 +178,26 @@ def _summed_back(b: Any, g: Any, y: Any, x: Any, *others: Any, **attributes: Any
     return [b.sum_as(g, x)]
 
 
-define("broadcast_to", _broadcast_to_spec, _broadcast, _broadcast_batched, derivative=_summed_back)
+def _export_broadcast(b: OnnxBuilder, x: Symbol, sizes: Symbol) -> Symbol:
+    # Expand also stretches the shape to fit `x`, and then the reshape fails.
+    return b.reshaped(b.expanded(x, sizes), sizes) if set(x.shape) - {1} else b.expanded(x, sizes)
+
+
+define(
+    "broadcast_to",
+    _broadcast_to_spec,
+    _broadcast,
+    _broadcast_batched,
+    derivative=_summed_back,
+    export=lambda b, y, x, shape: _export_broadcast(b, x, b.constant(shape)),
+)
 define(
     "broadcast_like",
     _broadcast_like_spec,
     lambda x, like: _broadcast(x, shape=like.shape),
     lambda x, like: _broadcast_batched(x, shape=like.shape[1:]),
     derivative=_summed_back,
+    export=lambda b, y, x, like: _export_broadcast(b, x, b.sizes(like)),
 )
 define(
     "broadcast_to_sizes",
@@ -181,6 +207,7 @@ define(
     batched_if_uniform=_if_sizes_agree(_broadcast_batched),
     can_fail=True,
     derivative=_summed_back,
+    export=lambda b, y, x, *sizes: _export_broadcast(b, x, b.vector(*sizes)),
 )
 
 
@@ -206,6 +233,15 @@ def _sum_like_batched(x: Array, like: Array) -> Array:
     return (reduce_axes(np.add, x, axes) if axes else x).reshape(len(x), *like.shape[1:])
 
 
+def _export_sum_like(b: OnnxBuilder, y: Spec, x: Symbol, like: Symbol) -> Symbol:
+    if x.dtype.kind != "f":
+        zeros = b.flat(b.broadcast_like(b.constant(0, x.dtype), like))
+        return b.reshape_like(b.scatter_add(zeros, b.broadcast_like(b.numbered(like), x), x, axis=0), like)
+    stretched = b.not_equal(b.vector(*[1] * (x.ndim - like.ndim), b.sizes(like)), b.sizes(x))
+    axes = b.compress(b.constant(range(x.ndim)), stretched, axis=0)
+    return b.reshape_like(b.node("ReduceSum", x, axes, shape=(None,) * x.ndim, noop_with_empty_axes=1), like)
+
+
 define(
     "sum_like",
     _sum_like_spec,
@@ -213,6 +249,7 @@ define(
     _sum_like_batched,
     tolerance=Tolerance.REORDERED,
     derivative=lambda b, g, y, x, like: [b.broadcast_as(g, x)],
+    export=_export_sum_like,
 )
 
 
@@ -226,6 +263,7 @@ define(
     _dimension_spec,
     lambda x, axis: np.array(x.shape[axis], INT64),
     lambda x, axis: np.array([x.shape[axis + 1]], INT64),
+    export=lambda b, y, x, axis: b.squeeze(b.sizes(x, axis, axis + 1), axis=0),
 )
 
 
@@ -248,12 +286,20 @@ def _ensure_shape(x: Array, *, shape: Shape, skip: int = 0) -> Array:
     return x
 
 
+def _export_ensure_shape(b: OnnxBuilder, y: Spec, x: Symbol, *, shape: Shape) -> Symbol:
+    for axis, (own, size) in enumerate(zip(x.shape, shape)):
+        if own is None and size is not None:
+            x = b.check(x, b.equal(b.size(x, axis), size), message=f"a tensor of shape {show(shape)} is wanted")
+    return x
+
+
 define(
     "ensure_shape",
     _ensure_shape_spec,
     _ensure_shape,
     lambda x, shape: _ensure_shape(x, shape=shape, skip=1),
     derivative=lambda b, g, y, x, shape: [g],
+    export=_export_ensure_shape,
 )
 
 
@@ -268,4 +314,5 @@ define(
     lambda n: np.arange(int(n), dtype=INT64),
     None,
     batched_if_uniform=lambda n: None if uniform(n) is None else np.arange(int(n[0]), dtype=INT64)[None],
+    export=lambda b, y, n: b.node("Range", b.constant(0), n, b.constant(1)),
 )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.ops.batching import batch_size, on_next_axis, spread
-from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import ANY, check_axis, check_integer, check_tuple, common_dtype, replace_axis, same_size
 from rewriter.ops.record import Array, Spec, define
 
@@ -43,7 +43,20 @@ def _slice_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axis: int,
     return [b.scatter_add(b.zeros_like(x), b.slice(b.positions(x, axis), axis=0, **bounds), g, axis=axis)]
 
 
-define("slice", _slice_spec, _slice, on_next_axis(_slice), derivative=_slice_derivative)
+def _export_slice(
+    b: OnnxBuilder, y: Spec, x: Symbol, *, axis: int, start: int | None, stop: int | None, step: int
+) -> Symbol:
+    def sliced(x: Symbol, *bounds: int) -> Symbol:
+        return b.node("Slice", x, *map(b.vector, (*bounds[:2], axis, bounds[2])), shape=y.shape)
+
+    if step < 0:
+        # Going backwards, ONNX clamps a start otherwise than Python does. So reverse, and go forwards.
+        x, step = sliced(x, -1, -(2**63), -1), -step
+        start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
+    return sliced(x, start or 0, 2**63 - 1 if stop is None else stop, step)
+
+
+define("slice", _slice_spec, _slice, on_next_axis(_slice), derivative=_slice_derivative, export=_export_slice)
 
 
 def _concatenate_spec(first: Spec, *others: Spec, axis: int) -> Spec:
@@ -78,6 +91,7 @@ define(
     lambda *parts, axis: np.concatenate(parts, axis),
     _concatenate_batched,
     derivative=_concatenate_derivative,
+    export=lambda b, y, *parts, axis: b.node("Concat", *parts, shape=y.shape, axis=axis),
 )
 
 
@@ -104,7 +118,23 @@ def _pad_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, widths: _Wid
     return [g]
 
 
-define("pad", _pad_spec, _pad, lambda x, widths: _pad(x, widths=((0, 0), *widths)), derivative=_pad_derivative)
+def _export_pad(b: OnnxBuilder, y: Spec, x: Symbol, *, widths: _Widths) -> Symbol:
+    blank = b.constant(x.dtype.type(), x.dtype)
+    for axis, pair in enumerate(widths):
+        if any(pair):
+            before, after = (b.expanded(blank, b.sizes_with(x, axis, width)) for width in pair)
+            x = b.concatenate(before, x, after, axis=axis)
+    return x
+
+
+define(
+    "pad",
+    _pad_spec,
+    _pad,
+    lambda x, widths: _pad(x, widths=((0, 0), *widths)),
+    derivative=_pad_derivative,
+    export=_export_pad,
+)
 
 
 def _windows_spec(x: Spec, *, axis: int, size: int) -> Spec:
@@ -129,4 +159,13 @@ def _windows_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axis: in
     return [sum(others, first)]
 
 
-define("windows", _windows_spec, _windows, on_next_axis(_windows), derivative=_windows_derivative)
+def _export_windows(b: OnnxBuilder, y: Spec, x: Symbol, *, axis: int, size: int) -> Symbol:
+    count = b.size(x, axis) - (size - 1)
+    starts = b.arange(b.check(count, count > 0, message=f"a window of {size} does not fit its axis"))
+    windows = b.take(x, b.along(starts, 0, 2) + b.arange(b.constant(size)), axis=axis)
+    return b.move_axis(windows, axis + 1, x.ndim)
+
+
+define(
+    "windows", _windows_spec, _windows, on_next_axis(_windows), derivative=_windows_derivative, export=_export_windows
+)

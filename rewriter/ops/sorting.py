@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.ops.batching import batch_size, for_one, lift, on_next_axis, spread
-from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.builders import Builder, NotExportable, OnnxBuilder, Symbol
 from rewriter.ops.checks import (
     INT64,
     INTEGER,
@@ -42,8 +42,40 @@ def _sort_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axis: int) 
     return [b.scatter_add_along_axis(b.zeros_like(x), b.argsort(x, axis=axis), g, axis=axis)]
 
 
-define("sort", _sort_spec, _sort, on_next_axis(_sort), derivative=_sort_derivative)
-define("argsort", lambda x, *, axis: Spec(INT64, _sort_spec(x, axis=axis).shape), _argsort, on_next_axis(_argsort))
+def _export_argsort(b: OnnxBuilder, y: Spec, x: Symbol, *, axis: int) -> Symbol:
+    """TopK is stable but has no place for NaN, so a second sort moves those to the end."""
+
+    def order_of(keys: Symbol) -> Symbol:
+        # TopK wants at least one element, so add one that stays last.
+        highest = np.inf if keys.dtype.kind == "f" else np.iinfo(keys.dtype).max
+        keys = b.concatenate(keys, b.expanded(b.constant(highest, keys.dtype), b.sizes_with(x, axis, 1)), axis=axis)
+        count = b.sizes(keys, axis, axis + 1)
+        order = b.node("TopK", keys, count, dtype=INT64, shape=keys.shape, output=1, axis=axis, largest=0)
+        return b.slice(order, axis=axis, start=0, stop=-1, step=1)
+
+    if x.dtype.kind == "U":
+        raise NotExportable
+    if x.dtype.kind != "f":
+        return order_of(b.ordered(x) if x.dtype == np.uint64 else x.astype(INT64))
+    order = order_of(b.where(b.isnan(x), 0, x))
+    return b.take_along_axis(order, order_of(b.take_along_axis(b.isnan(x).astype(INT64), order, axis=axis)), axis=axis)
+
+
+define(
+    "sort",
+    _sort_spec,
+    _sort,
+    on_next_axis(_sort),
+    derivative=_sort_derivative,
+    export=lambda b, y, x, axis: b.take_along_axis(x, b.argsort(x, axis=axis), axis=axis),
+)
+define(
+    "argsort",
+    lambda x, *, axis: Spec(INT64, _sort_spec(x, axis=axis).shape),
+    _argsort,
+    on_next_axis(_argsort),
+    export=_export_argsort,
+)
 
 
 def _unique_batched(x: Array) -> Array | None:
@@ -60,6 +92,15 @@ def _unique_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol) -> list[Symb
     return [b.take(g / b.scatter_add(b.zeros_like(y), places, b.constant(1, y.dtype), axis=0), places, axis=0)]
 
 
+def _export_unique(b: OnnxBuilder, y: Spec, x: Symbol) -> Symbol:
+    if x.dtype.kind == "U":
+        return b.node("Unique", b.flat(x))
+    ordered = b.sort(b.flat(x), axis=0)
+    places = b.positions(ordered, 0)
+    before = b.take(ordered, places - 1, axis=0)
+    return b.compress(ordered, b.equal(places, 0) | (b.not_equal(ordered, before) & ~b.isnan(before)), axis=0)
+
+
 define(
     "unique",
     lambda x: Spec(x.dtype, (None,)),
@@ -67,6 +108,7 @@ define(
     None,
     batched_if_uniform=_unique_batched,
     derivative=_unique_derivative,
+    export=_export_unique,
 )
 
 
@@ -88,13 +130,26 @@ def _searchsorted_batched(tables: Array, values: Array, *, side: str) -> Any:
         return _searchsorted(tables[0], values, side=side)
     if tables[:1].size * values[:1].size > _FEW_COMPARISONS:
         return np.stack([_searchsorted(*pair, side=side) for pair in zip(tables, spread(values, len(tables)))])
-    entries, values = lift(tables, values.ndim + 1), values[..., None]
-    if side == "left":
-        return (~(entries >= values) & ~np.isnan(entries)).sum(-1)
-    return ((entries <= values) | np.isnan(values)).sum(-1)
+    return _precedes(np, lift(tables, values.ndim + 1), values[..., None], side).sum(-1)
 
 
-define("searchsorted", _searchsorted_spec, _searchsorted, _searchsorted_batched)
+def _precedes(b: Any, entries: Any, values: Any, side: str) -> Any:
+    return ~((entries >= values) | b.isnan(entries)) if side == "left" else (entries <= values) | b.isnan(values)
+
+
+def _export_searchsorted(b: OnnxBuilder, y: Spec, table: Symbol, values: Symbol, *, side: str) -> Symbol:
+    """A binary search, which settles one bit of each count in each step."""
+    length, entries = b.size(table, 0), b.pad(b.sort(table, axis=0), widths=((1, 0),))
+    bits = b.ceil(b.log2((length + 1).astype(np.float64))).astype(INT64)
+
+    def step(i: Symbol, count: Symbol) -> tuple[list[Symbol], list[Symbol]]:
+        more = b.minimum(count + b.left_shift(1, bits - 1 - i), length)
+        return [b.where(_precedes(b, b.take(entries, more, axis=0), values, side), more, count)], []
+
+    return b.repeat(bits, [b.broadcast_like(b.constant(0), values)], step)[0]
+
+
+define("searchsorted", _searchsorted_spec, _searchsorted, _searchsorted_batched, export=_export_searchsorted)
 
 
 def _bincount_spec(x: Spec, weights: Spec | None = None, *, minlength: int) -> Spec:
@@ -123,6 +178,14 @@ def _bincount_batched(x: Array, weights: Array | None = None, *, minlength: int)
     return totals.astype(np.float64, copy=False).reshape(size, length)
 
 
+def _export_bincount(b: OnnxBuilder, y: Spec, x: Symbol, weights: Symbol | None = None, *, minlength: int) -> Symbol:
+    x = x.astype(INT64)
+    x = b.check(x, (x >= 0) & (x < 2**31), message="bincount counts integers from 0 to 2**31 - 1")
+    length = b.max(b.vector(x + 1, minlength), axes=(0,), keepdims=True)
+    updates = b.constant(1) if weights is None else b.reshape_like(weights, x).astype(y.dtype)
+    return b.scatter_add(b.expanded(b.constant(0, y.dtype), length), x, updates, axis=0)
+
+
 define(
     "bincount",
     _bincount_spec,
@@ -131,4 +194,5 @@ define(
     batched_if_uniform=_bincount_batched,
     can_fail=True,
     derivative=lambda b, g, y, x, weights, minlength: [None, b.take(g, x, axis=0).astype(weights.dtype)],
+    export=_export_bincount,
 )
