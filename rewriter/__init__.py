@@ -1,1 +1,151 @@
-"""A compiler and runtime for federated computations."""
+"""A compiler and runtime for federated computations. The public names are those in `__all__`, and no others."""
+
+from rewriter import mapreduce
+from rewriter.api.checking import check_aggregate
+from rewriter.api.compiling import compile, consolidate_and_extract_local_processing
+from rewriter.api.computation import Computation, interpret
+from rewriter.api.data import clients_from_table
+from rewriter.api.decorators import federated_computation, local_computation
+from rewriter.api.explaining import explain
+from rewriter.api.files import load, parse, save
+from rewriter.api.foreign import foreign
+from rewriter.api.gradients import grad, value_and_grad
+from rewriter.api.importing import load_tff
+from rewriter.api.splitting import split_among_clients
+from rewriter.compiler.config import Config
+from rewriter.compiler.engine import BudgetWarning
+from rewriter.compiler.rulebook import RuleError
+from rewriter.language.limits import LimitError
+from rewriter.language.terms import (
+    Block,
+    Call,
+    Foreign,
+    Intrinsic,
+    Lambda,
+    Literal,
+    Operation,
+    Reference,
+    Section,
+    Selection,
+    Struct,
+    Term,
+    call_intrinsic,
+)
+from rewriter.language.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    to_type,
+)
+from rewriter.runtime import Shards, Stacked, local_runtime
+from rewriter.runtime.topology import Topology
+from rewriter.tracing import (
+    cond,
+    federated_aggregate,
+    federated_broadcast,
+    federated_eval,
+    federated_map,
+    federated_max,
+    federated_mean,
+    federated_min,
+    federated_secure_modular_sum,
+    federated_secure_select,
+    federated_secure_sum,
+    federated_secure_sum_bitwidth,
+    federated_select,
+    federated_sum,
+    federated_value,
+    federated_zip,
+    logsumexp,
+    random,
+    scan,
+    scatter_add,
+    sequence_map,
+    sequence_reduce,
+    sequence_sum,
+    stop_gradient,
+    while_loop,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CLIENTS",
+    "SERVER",
+    "Block",
+    "BudgetWarning",
+    "Call",
+    "Computation",
+    "Config",
+    "FederatedType",
+    "Foreign",
+    "FunctionType",
+    "Intrinsic",
+    "Lambda",
+    "LimitError",
+    "Literal",
+    "Operation",
+    "Reference",
+    "RuleError",
+    "Section",
+    "Selection",
+    "SequenceType",
+    "Shards",
+    "Stacked",
+    "Struct",
+    "StructType",
+    "TensorType",
+    "Term",
+    "Topology",
+    "Type",
+    "call_intrinsic",
+    "check_aggregate",
+    "clients_from_table",
+    "compile",
+    "cond",
+    "consolidate_and_extract_local_processing",
+    "explain",
+    "federated_aggregate",
+    "federated_broadcast",
+    "federated_computation",
+    "federated_eval",
+    "federated_map",
+    "federated_max",
+    "federated_mean",
+    "federated_min",
+    "federated_secure_modular_sum",
+    "federated_secure_select",
+    "federated_secure_sum",
+    "federated_secure_sum_bitwidth",
+    "federated_select",
+    "federated_sum",
+    "federated_value",
+    "federated_zip",
+    "foreign",
+    "grad",
+    "interpret",
+    "load",
+    "load_tff",
+    "local_computation",
+    "local_runtime",
+    "logsumexp",
+    "mapreduce",
+    "parse",
+    "random",
+    "save",
+    "scan",
+    "scatter_add",
+    "sequence_map",
+    "sequence_reduce",
+    "sequence_sum",
+    "split_among_clients",
+    "stop_gradient",
+    "to_type",
+    "value_and_grad",
+    "while_loop",
+]

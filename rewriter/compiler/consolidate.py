@@ -14,8 +14,12 @@ _LOCAL = ("federated_apply", "federated_map", "federated_value_at", "federated_e
 def consolidate(term: Term, config: Config) -> Section:
     if isinstance(term, Section):
         return term
+    everything = subterms(term)
+    _check_intrinsics(everything)
     function = _as_function(term)
-    _check_local(function, term)
+    if any(part.has_function for part in function.type_signature.parts):
+        raise _refusal(f"the parameter and the result must be data, in {function.type_signature}", term)
+    _check_one_placement(everything)
     parameter, result = function.parameter_type, function.result.type_signature
     with collector_paused():
         return only_section(
@@ -41,14 +45,14 @@ def _as_function(term: Term) -> Lambda:
     return Lambda(unbound and unbound.name, unbound and unbound.type_signature, term)
 
 
-def _check_local(function: Lambda, term: Term) -> None:
-    if any(part.has_function for part in function.type_signature.parts):
-        raise _refusal(f"the parameter and the result must be data, in {function.type_signature}", term)
-    everything = subterms(function)
+def _check_intrinsics(everything: list[Term]) -> None:
     for each in everything:
         if isinstance(each, Intrinsic) and each.uri.startswith("federated_") and not each.uri.startswith(_LOCAL):
-            user = next(user for user in everything if each in user.children)
+            user = next((user for user in everything if each in user.children), each)
             raise _refusal(f"every intrinsic must be local, and {each.uri} is not", user)
+
+
+def _check_one_placement(everything: list[Term]) -> None:
     seen: set[Placement] = set()
     for type_, example in {each.type_signature: each for each in everything}.items():
         seen |= _placements(type_)

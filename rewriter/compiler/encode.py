@@ -1,5 +1,6 @@
 """A term as the flat `Source...` facts of rules/schema.egg. Nothing is reduced here."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -38,6 +39,8 @@ class Source:
         self._inputs = {reference: number for number, reference in enumerate(inputs)}
         self._numbers: dict[Any, int] = {}
         self._types: dict[Any, int] = {}
+        self._ensured: dict[int, Type] = {}
+        self._shapes: set[Shape] = set()
         self._stated: set[tuple[Any, ...]] = set()
         self._nodes: dict[Any, int] = {}
         *sites, root = resolve(Struct(results))
@@ -54,6 +57,9 @@ class Source:
             node = self._node(site)
             placed = isinstance(site.term.type_signature, FederatedType)
             self._state("SourceResult", number, self._add(self._top, "Member", (), node) if placed else node)
+        for (attributes, ensured), shape in itertools.product(self._ensured.items(), self._shapes):
+            if ensured.is_assignable_from(TensorType("bool", shape)):
+                self._state("Fits", attributes, spell_shape(shape))
 
     def number(self, thing: Any) -> int:
         """The number that stands for `thing` in the e-graph."""
@@ -134,11 +140,15 @@ class Source:
         elif name in ("reshape", "broadcast_to") and None not in result.shape:
             kind, columns = "Reshape" if name == "reshape" else "BroadcastTo", (spell_shape(result.shape),)
         elif name == "transpose":
-            kind, columns = "Transpose", (self.order(settings["axes"]),)
+            kind, columns = "Transpose", (self._order(settings["axes"]),)
         elif name == "slice" and (span := _span(types[0].shape, **settings)):
             kind, columns = "Slice", span
         elif name == "concatenate" and len(operands) == 2:
             kind, columns = "Concatenate", (settings["axis"],)
+        elif name == "dimension":
+            self._state("Axis", self.number(term.attributes), settings["axis"])
+        elif name == "ensure_shape":
+            self._ensured[self.number(term.attributes)] = TensorType("bool", result.shape)
         if kind == "Other":
             node = self._add(owner, kind, (name, self.number(term.attributes)), self._struct(owner, operands))
         else:
@@ -147,7 +157,7 @@ class Source:
             self._shape(each, type_.shape)
         return node
 
-    def order(self, axes: Any) -> str:
+    def _order(self, axes: Any) -> str:
         if list(axes) == sorted(axes):
             self._state("SourceIdentity", spell_shape(axes))
         return spell_shape(axes)
@@ -158,8 +168,10 @@ class Source:
             return
         text = spell_shape(shape)
         self._state("SourceShape", self._lambdas[self._owners[node]], node, text)
-        for axis, size in enumerate(shape):
-            self._state("Extent", text, axis, size)
+        if shape not in self._shapes:
+            self._shapes.add(shape)
+            for axis, size in enumerate(shape):
+                self._state("Extent", text, axis, size)
 
     def _literal(self, literal: Literal) -> int:
         if scalar := filler(literal):

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.compiler.config import Config
-from rewriter.compiler.native import bindings, new_egraph
+from rewriter.compiler.native import bindings, new_egraph, parse
 from rewriter.compiler.rulebook import Rule, read_rules, schema, shipped_rules
+from rewriter.compiler.snapshot import Snapshot
 from rewriter.language.limits import MAX_NODES, MAX_ROUNDS, LimitError
 
 # Users' rules may multiply the e-graph by this much, or add this many nodes, in at most this many rounds.
@@ -44,12 +45,20 @@ class Engine:
     """An e-graph with the rules installed, for one program."""
 
     def __init__(self, egraph: Any, user_rules: Sequence[Rule], statistics: Statistics) -> None:
-        self.egraph, self.statistics = egraph, statistics
+        self._egraph, self.statistics = egraph, statistics
+        self._readers = {"i64": egraph.value_to_i64, "String": egraph.value_to_string}
         self._user_rules = user_rules
         self._user_rounds = USER_ROUNDS if user_rules else 0
         self._user_budget = 0
         self._rounds = self._answers = 0
         self._sizes: dict[str, int] = {}
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._egraph.freeze().functions, self._readers)
+
+    def release(self) -> None:
+        self._readers.clear()
+        self._egraph = None
 
     def load(self, facts: Mapping[str, list[tuple[Any, ...]]]) -> None:
         """Adds rows of integers and plain strings. Tables load twenty times faster than text."""
@@ -59,7 +68,7 @@ class Engine:
                 line = "\t".join(["%s"] * len(rows[0])) + "\n"
                 path = Path(folder, relation)
                 path.write_bytes("".join([line % row for row in rows]).encode())
-                self.egraph.run_program(egg.Input(egg.RustSpan(__name__, 0, 0), relation, str(path)))
+                self._egraph.run_program(egg.Input(egg.RustSpan(__name__, 0, 0), relation, str(path)))
 
     def perform(self, actions: Sequence[str]) -> None:
         """Runs actions, all in one round: on its own, each would rebuild the e-graph."""
@@ -67,15 +76,19 @@ class Engine:
         ruleset = f"answers{self._answers}"
         chunks = [" ".join(actions[i : i + _ACTIONS_PER_RULE]) for i in range(0, len(actions), _ACTIONS_PER_RULE)]
         rules = "".join(f'(rule () ({text}) :ruleset {ruleset} :name "{i}")' for i, text in enumerate(chunks))
-        _run(self.egraph, f"(ruleset {ruleset}) {rules} (run {ruleset} 1)")
+        _run(self._egraph, f"(ruleset {ruleset}) {rules} (run {ruleset} 1)")
 
     def saturate(self) -> None:
         self._saturate_shipped()
         self._user_budget = self._user_budget or USER_NODES + USER_GROWTH * self.statistics.nodes
+        size, added = self.statistics.nodes, 0
         while self._user_rounds and self._round("user"):
             self._saturate_shipped()
             self._user_rounds -= 1
-            if not self._user_rounds or self.statistics.nodes > self._user_budget:
+            # A round cannot be interrupted, and a rule that pairs up nodes squares their number, so look one ahead.
+            size, added, before = self.statistics.nodes, self.statistics.nodes - size, added
+            expected = added * min(added, (added / before) ** 2) if before > 0 else 0
+            if not self._user_rounds or size + expected > self._user_budget:
                 self._user_rounds = 0
                 busiest = max(self._user_rules, key=lambda rule: self.statistics.rule_counts[rule.name])
                 warnings.warn(
@@ -102,7 +115,7 @@ class Engine:
 
     def _round(self, ruleset: str) -> bool:
         """Runs a rule set once, which also gives Ctrl-C its turn. Tells whether anything changed."""
-        ran, sized = self.egraph.run_program(*_round_commands(ruleset))
+        ran, sized = self._egraph.run_program(*_round_commands(ruleset))
         report = ran.report
         self._sizes = dict(sized.sizes)
         self._rounds += not ruleset
@@ -121,15 +134,20 @@ class Engine:
 @contextmanager
 def engine_for(config: Config, statistics: Statistics) -> Iterator[Engine]:
     """Lends this thread's e-graph, and empties it afterwards: installing the rules takes longer than most programs."""
-    user_rules = read_rules(config.rules)
+    user_rules = read_rules(config.rules, beside=shipped_rules()) if config.rules else ()
     idle: dict[bool, Any] = vars(_threads).setdefault("idle", {})
     egraph = idle.pop(config.optimize, None) or _installed(config.optimize)
+    engine = Engine(egraph, user_rules, statistics)
     _run(egraph, "(push)")
-    for rule in user_rules:
-        rule.install(egraph, "user")
-    yield Engine(egraph, user_rules, statistics)
-    _run(egraph, "(pop)")
-    idle[config.optimize] = egraph
+    try:
+        for rule in user_rules:
+            rule.install(egraph, "user")
+        yield engine
+    finally:
+        # An e-graph must die on the thread that made it, so nothing that outlives this may refer to it.
+        engine.release()
+        _run(egraph, "(pop)")
+        idle[config.optimize] = egraph
 
 
 _threads = threading.local()
@@ -147,7 +165,7 @@ def _installed(optimize: bool) -> Any:
 
 @lru_cache
 def _round_commands(ruleset: str) -> list[Any]:
-    return list(new_egraph().parse_program(f"(run {ruleset} 1) (print-size)"))
+    return parse(f"(run {ruleset} 1) (print-size)")
 
 
 def _run(egraph: Any, text: str) -> None:

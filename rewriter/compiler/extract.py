@@ -1,14 +1,14 @@
 """Extraction: one node for each class, chosen greedily and never by its number.
 
 The cheapest node is the shallowest, so a shared operand costs nothing more. Ties go to the smaller sum of the
-operands' depths, and then to a fingerprint of the structure.
+operands' depths, and then to a fingerprint of the structure. A node that a rule has subsumed is the last resort.
 """
 
 import heapq
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from rewriter.compiler.snapshot import EClass, Snapshot
 from rewriter.compiler.spelling import read_scalar, read_shape
@@ -24,6 +24,9 @@ _STRUCTURE = ("Nothing", "Pair", "First", "Second", "Input", "Position", "Primit
 
 # The column of a constructor that holds an object's number.
 _NUMBERED = {"Constant": 0, "Other": 1, "Primitive": 1}
+
+# A row that can be written as a term: kind, data, a hash of the data, operands, class, and whether it is subsumed.
+_Candidate: TypeAlias = tuple[str, Any, int, list[EClass], EClass, bool]
 
 _NO_BINDERS: frozenset[EClass] = frozenset()
 
@@ -108,31 +111,31 @@ class Extraction:
 
         return postorder(pending, operands)
 
-    def _candidates(self) -> Iterator[tuple[str, Any, int, list[EClass], EClass]]:
-        """Each row that can be written as a term: kind, data, a hash of the data, operands, class."""
+    def _candidates(self) -> Iterator[_Candidate]:
         snapshot, chosen = self.snapshot, self.nodes
         for table in (*_LITERALS, *sorted(OPERATIONS), *_STRUCTURE):
             sorts = snapshot.tables[table].input_sorts
             width = len(sorts) - sorts.count("Value")
             decoded: dict[tuple[EClass, ...], tuple[str, Any, int] | None] = {}
-            for inputs, eclass in snapshot.rows(table):
-                if eclass not in chosen:
+            for row in snapshot.tables[table].rows:
+                if (eclass := row.output) not in chosen:
+                    inputs = row.inputs
                     columns = tuple(inputs[:width])
                     if columns not in decoded:
                         decoded[columns] = self._decode(table, sorts, columns)
                     if head := decoded[columns]:
-                        yield *head, inputs[width:], eclass
+                        yield *head, inputs[width:], eclass, row.subsumed
         kept = {eclass: self._objects[number] for number, _, eclass in snapshot.read("Kept")}
         for function, result, _ in snapshot.read("Returns"):
-            yield "Kept", (kept[function],), 1, [result], function
+            yield "Kept", (kept[function],), 1, [result], function, False
         for function, eclass in self._parameters.items():
-            yield "Parameter", (function,), 2, [], eclass
+            yield "Parameter", (function,), 2, [], eclass, False
         for (fold, type_, state, *recurrence), _ in snapshot.rows("Recurrence"):
             if type_ in self._leaf_types:
                 self._folds[fold][state] = recurrence
-                yield "State", (fold, self._leaf_types[type_]), 3, [], state
+                yield "State", (fold, self._leaf_types[type_]), 3, [], state, False
                 for side in (0, 1):
-                    yield "Held", (fold, side, state), 4 + side, [], recurrence[side]
+                    yield "Held", (fold, side, state), 4 + side, [], recurrence[side], False
 
     def _decode(self, table: str, sorts: list[str], columns: tuple[EClass, ...]) -> tuple[str, Any, int] | None:
         readers = {**self.snapshot.readers, "Type": self._leaf_types.get, "Axes": self.orders.get}
@@ -148,13 +151,13 @@ class Extraction:
         plain = [each for each in data if table != "Input" and not isinstance(each, Intrinsic | Foreign | Type)]
         return table, tuple(data), zlib.crc32(ascii((table, plain)).encode())
 
-    def _choose(self, candidates: Iterable[tuple[str, Any, int, list[EClass], EClass]]) -> None:
+    def _choose(self, candidates: Iterable[_Candidate]) -> None:
         """Knuth's generalisation of Dijkstra's search: a node is offered once its operands are chosen."""
         chosen = self.nodes
         waiting = defaultdict(list)
-        offers: list[tuple[int, int, int, int, Any, list[Node]]] = []
+        offers: list[tuple[bool, int, int, int, int, Any, list[Node]]] = []
 
-        def offer(candidate: tuple[str, Any, int, list[EClass], EClass]) -> None:
+        def offer(candidate: _Candidate) -> None:
             children = []
             for operand in candidate[3]:
                 if (child := chosen.get(operand)) is None:
@@ -165,12 +168,12 @@ class Extraction:
             # A constant, even a broadcast one, is cheaper than any input.
             depth = 1 + max(depths) if depths else 0 if candidate[0] in ("Literal", "Nothing") else 2
             mark = hash((candidate[2], *[child.fingerprint for child in children]))
-            heapq.heappush(offers, (depth, sum(depths), mark, id(candidate), candidate, children))
+            heapq.heappush(offers, (candidate[5], depth, sum(depths), mark, id(candidate), candidate, children))
 
         for candidate in candidates:
             offer(candidate)
         while offers:
-            depth, _, mark, _, (kind, data, _, _, eclass), children = heapq.heappop(offers)
+            _, depth, _, mark, _, (kind, data, _, _, eclass, _), children = heapq.heappop(offers)
             if eclass not in chosen:
                 chosen[eclass] = Node(kind, data, children, eclass, depth, mark)
                 for candidate in waiting.pop(eclass, ()):

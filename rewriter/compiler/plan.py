@@ -11,7 +11,7 @@ from rewriter.compiler.config import Config
 from rewriter.compiler.encode import Source
 from rewriter.compiler.engine import Engine, Statistics, engine_for
 from rewriter.compiler.extract import Extraction, Node
-from rewriter.compiler.snapshot import EClass, Snapshot, Sorted
+from rewriter.compiler.snapshot import EClass, Sorted
 from rewriter.compiler.spelling import balanced
 from rewriter.language.terms import Call, Reference, Selection, Struct, Term
 from rewriter.language.traversal import postorder
@@ -63,7 +63,7 @@ class Plan:
         given = set()
         while True:
             engine.saturate()
-            self.extraction = Extraction(Snapshot(engine.egraph), source.objects)
+            self.extraction = Extraction(engine.snapshot(), source.objects)
             self.live = self.extraction.reach(self.extraction.results)
             equalities = [pair for pair in answers(self.extraction, self.live, source) if pair not in given]
             if not equalities:
@@ -146,7 +146,7 @@ class Plan:
             roots.append(self._names)
         engine.perform(actions)
         engine.saturate()
-        snapshot = Snapshot(engine.egraph)
+        snapshot = engine.snapshot()
         self.extraction = Extraction(snapshot, source.objects, self.extraction)
         named = snapshot.mapping("ValueNamed")
         carried = {tuple(inputs) for inputs, _ in snapshot.rows("Carries")}

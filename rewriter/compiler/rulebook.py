@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rewriter.compiler.native import bindings, new_egraph
+from rewriter.compiler.native import bindings, parse
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 RULES = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.parent / "rules"
@@ -41,7 +41,7 @@ class Rule:
     def command(self, ruleset: str | None = None) -> Any:
         """The rule as egglog's parser gives it, under its name, and in `ruleset` if one is given."""
         egg = bindings()
-        (command,) = _parser().parse_program(self.text)
+        (command,) = parse(self.text)
         if isinstance(command, egg.RuleCommand):
             rule = command.rule
             return egg.RuleCommand(egg.Rule(rule.span, rule.head, rule.body, self.name, ruleset or rule.ruleset))
@@ -68,9 +68,14 @@ def shipped_rules(optimize: bool = True) -> tuple[Rule, ...]:
     return read_rules(path for path in paths if path.name != "schema.egg")
 
 
-def read_rules(paths: Iterable[str | os.PathLike[str]]) -> tuple[Rule, ...]:
-    """The rules in the files, which may hold nothing else. A rule with no `:name` is named by its file and line."""
-    return tuple(rule for path in paths for rule in _read(Path(path)))
+def read_rules(paths: Iterable[str | os.PathLike[str]], beside: Iterable[Rule] = ()) -> tuple[Rule, ...]:
+    """The rules in the files, which may hold nothing else. A rule with no `:name` is named by its place in its file."""
+    rules = tuple(rule for path in dict.fromkeys(map(Path, paths)) for rule in _read(path))
+    named = {rule.name: rule for rule in beside}
+    for rule in rules:
+        if (first := named.setdefault(rule.name, rule)) is not rule:
+            raise RuleError(f"{rule.location}: the name {rule.name} is taken by the rule at {first.location}")
+    return rules
 
 
 def _read(path: Path) -> Iterable[Rule]:
@@ -86,7 +91,7 @@ def _read(path: Path) -> Iterable[Rule]:
         return RuleError(f"{path}:{bisect.bisect_left(breaks, offset) + 1}: {cause}")
 
     # egglog's parser overflows its stack on deep text, so each form is vetted before it gets there.
-    depth, start, words = 0, 0, list[str]()
+    depth, start, count, words = 0, 0, 0, list[str]()
     for token in _TOKEN.finditer(text):
         word = token.group()
         if word.startswith(";"):
@@ -106,12 +111,8 @@ def _read(path: Path) -> Iterable[Rule]:
             while first and lines[first - 1].startswith(";"):
                 first -= 1
             comment = " ".join(each.lstrip("; ") for each in lines[first:line])
-            name = words[words.index(":name") + 1].strip('"') if ":name" in words else f"{path.name}:{line + 1}"
-            yield Rule(name, path, line + 1, comment, text[start : token.end()])
+            name = words[words.index(":name") + 1].strip('"') if ":name" in words else ""
+            count += 1
+            yield Rule(name or f"rule {count} of {path}", path, line + 1, comment, text[start : token.end()])
     if depth:
         raise refuse(start, "this rule's parenthesis is never closed")
-
-
-@cache
-def _parser() -> Any:
-    return new_egraph()

@@ -1,7 +1,7 @@
 """The e-graph's tables at one moment, and a way to point at its classes in an answer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,9 +17,8 @@ class Sorted(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, egraph: Any) -> None:
-        self.tables: dict[str, Any] = egraph.freeze().functions
-        self.readers = {"i64": egraph.value_to_i64, "String": egraph.value_to_string}
+    def __init__(self, tables: Mapping[str, Any], readers: Mapping[str, Callable[[EClass], Any]]) -> None:
+        self.tables, self.readers = tables, readers
 
     def rows(self, table: str) -> list[tuple[list[EClass], EClass]]:
         """The inputs and the output of each row that no rule has subsumed."""

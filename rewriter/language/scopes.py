@@ -35,7 +35,7 @@ class Site:
         self.term, self.scope, self.children, self.opens = term, scope, children, opens
 
 
-def resolve(root: Term) -> list[Site]:
+def resolve(root: Term, limit: int = MAX_TERMS) -> list[Site]:
     """Lists the sites of `root`, children first. Closed terms and unbound references are in the top scope."""
     top = Scope(None)
     binders: dict[str | None, list[Scope]] = defaultdict(lambda: [top])
@@ -66,8 +66,8 @@ def resolve(root: Term) -> list[Site]:
                 binders[names[-1]].append(opens[-1])
         for name in names:
             binders[name].pop()
-        if len(sites) >= MAX_TERMS:
-            raise LimitError(f"the program has more than {MAX_TERMS:,} terms")
+        if len(sites) >= limit:
+            raise LimitError(f"the program has more than {limit:,} terms")
         site = sites[term, scope] = Site(term, scope, children, tuple(opens))
         return site
 
