@@ -7,6 +7,7 @@ from rewriter.api.computation import Computation, interpret
 from rewriter.api.data import clients_from_table
 from rewriter.api.decorators import federated_computation, local_computation
 from rewriter.api.explaining import explain
+from rewriter.api.exporting import export_onnx
 from rewriter.api.files import load, parse, save
 from rewriter.api.foreign import foreign
 from rewriter.api.gradients import grad, value_and_grad
@@ -110,6 +111,7 @@ __all__ = [
     "cond",
     "consolidate_and_extract_local_processing",
     "explain",
+    "export_onnx",
     "federated_aggregate",
     "federated_broadcast",
     "federated_computation",

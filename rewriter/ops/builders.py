@@ -173,7 +173,11 @@ class OnnxBuilder(Builder):
 
     def expanded(self, x: Symbol, sizes: Symbol) -> Symbol:
         """`x`, broadcast together with a shape."""
-        return self.node("Expand", x, sizes, shape=(None,) * max(x.ndim, sizes.shape[0] or 0))
+        rank = sizes.shape[0] or 0
+        if rank > x.ndim or not {1, None} & set(x.shape):
+            return self.node("Expand", x, sizes, shape=(None,) * max(x.ndim, rank))
+        # The optimiser of onnxruntime drops an Expand from size 1 to size 0, unless that also adds an axis.
+        return self.squeeze(self.expanded(x, self.vector(*[1] * (x.ndim - rank + 1), sizes)), axis=0)
 
     def flat(self, x: Symbol) -> Symbol:
         return x if x.ndim == 1 else self.reshaped(x, self.vector(self.count(x)))

@@ -1,10 +1,10 @@
 """Sums of products over named axes. As in NumPy, an axis of size 1 broadcasts against others of its name."""
 
-import functools
-import itertools
 import math
 import re
 import string
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -59,22 +59,29 @@ def _alone(x: Array, word: str, needed: str) -> _Factor:
     return reduce_axes(np.add, x, axes).squeeze(axes) if axes else x, "".join(filter(needed.__contains__, word))
 
 
+def _roles(p_word: str, q_word: str, needed: str) -> tuple[str, str, str, str]:
+    """The letters of a product as a stack of matrix products: the stack, the rows, those summed, and the columns."""
+    return (
+        "".join(letter for letter in p_word if letter in q_word and letter in needed),
+        "".join(letter for letter in p_word if letter not in q_word),
+        "".join(letter for letter in p_word if letter not in needed),
+        "".join(letter for letter in q_word if letter not in p_word),
+    )
+
+
 def _product(left: _Factor, right: _Factor, needed: str) -> _Factor:
     (p, p_word), (q, q_word) = _alone(*left, needed + right[1]), _alone(*right, needed + left[1])
     sizes = dict(zip(p_word, p.shape[1:]))
     for letter, size in zip(q_word, q.shape[1:]):
         sizes[letter] = sizes.get(letter, 1) if size == 1 else size
     p, q = (np.broadcast_to(x, [len(x), *map(sizes.__getitem__, word)]) for x, word in ((p, p_word), (q, q_word)))
-    stacked = [letter for letter in p_word if letter in q_word and letter in needed]
-    summed = "".join(letter for letter in p_word if letter not in needed)
-    rows = "".join(letter for letter in p_word if letter not in q_word)
-    columns = "".join(letter for letter in q_word if letter not in p_word)
+    stacked, rows, summed, columns = _roles(p_word, q_word, needed)
     p, q = _arranged(p, p_word, *stacked, rows, summed), _arranged(q, q_word, *stacked, summed, columns)
-    result, word = p * q if p.shape[-1] == 1 else matmul_batched(p, q), "".join(stacked) + rows + columns
+    result, word = p * q if p.shape[-1] == 1 else matmul_batched(p, q), stacked + rows + columns
     return result.reshape(len(result), *map(sizes.__getitem__, word)), word
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def _order(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> list[tuple[int, ...]]:
     """Which factors to multiply at each step. The product joins the end of the list."""
     if len(shapes) <= 2:
@@ -82,16 +89,28 @@ def _order(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> list[tuple[i
     return np.einsum_path(subscripts, *[np.broadcast_to(0, shape) for shape in shapes], optimize="greedy")[0][1:]
 
 
-def _einsum_batched(*operands: Array, subscripts: str) -> Any:
+def _multiplied(
+    subscripts: str,
+    shapes: tuple[tuple[int, ...], ...],
+    operands: Iterable[Any],
+    multiply: Callable[..., tuple[Any, str]],
+) -> tuple[Any, str]:
+    """The product of all the factors, taken two at a time."""
     inputs, output = _parse(subscripts)
     factors = list(zip(operands, inputs))
-    for step in _order(subscripts, tuple([x.shape[1:] for x in operands])):
+    for step in _order(subscripts, shapes):
         product, *chosen = [factors[i] for i in step]
         factors = [factor for i, factor in enumerate(factors) if i not in step]
         while chosen:
-            product = _product(product, chosen.pop(), output + "".join(word for _, word in factors + chosen))
+            product = multiply(product, chosen.pop(), output + "".join(word for _, word in factors + chosen))
         factors.append(product)
-    result = _arranged(*_alone(*factors[0], output), *output)
+    return factors[0]
+
+
+def _einsum_batched(*operands: Array, subscripts: str) -> Any:
+    output = _parse(subscripts)[1]
+    product = _multiplied(subscripts, tuple([x.shape[1:] for x in operands]), operands, _product)
+    result = _arranged(*_alone(*product, output), *output)
     # Whether a zero came of a sum, which starts from +0.0, or of a bare product, must not show.
     return result + 0 if result.dtype.kind == "f" else result
 
@@ -127,19 +146,43 @@ def _einsum_derivative(b: Builder, g: Symbol, y: Symbol, *operands: Symbol, subs
     return [cotangent(i) for i in range(len(operands))]
 
 
+def _export_alone(b: OnnxBuilder, x: Symbol, word: str, needed: str) -> tuple[Symbol, str]:
+    while repeated := next((letter for letter in word if word.count(letter) > 1), None):
+        i, j = word.index(repeated), word.rindex(repeated)
+        x = b.take_along_axis(
+            x, b.reshaped(b.positions(x, i), b.vector(*[-1 if k == i else 1 for k in range(x.ndim)])), axis=j
+        )
+        x, word = b.squeeze(x, axis=j), word[:j] + word[j + 1 :]
+    axes = tuple(i for i, letter in enumerate(word) if letter not in needed)
+    return b.sum(x, axes=axes, keepdims=False) if axes else x, "".join(filter(needed.__contains__, word))
+
+
+def _export_product(
+    b: OnnxBuilder, left: tuple[Symbol, str], right: tuple[Symbol, str], needed: str
+) -> tuple[Symbol, str]:
+    (p, p_word), (q, q_word) = _export_alone(b, *left, needed + right[1]), _export_alone(b, *right, needed + left[1])
+    sizes = {letter: b.size(p, axis) for axis, letter in enumerate(p_word)}
+    for axis, letter in enumerate(q_word):
+        size = b.size(q, axis)
+        sizes[letter] = b.where(b.equal(size, 1), sizes[letter], size) if letter in sizes else size
+
+    def arranged(x: Symbol, word: str, *groups: str) -> Symbol:
+        x = b.expanded(x, b.vector(*map(sizes.__getitem__, word)))
+        counts = [math.prod(map(sizes.__getitem__, group), start=b.constant(1)) for group in groups]
+        return b.reshaped(b.permute(x, [word.index(letter) for letter in "".join(groups)]), b.vector(*counts))
+
+    stacked, rows, summed, columns = _roles(p_word, q_word, needed)
+    result = arranged(p, p_word, stacked, rows, summed) @ arranged(q, q_word, stacked, summed, columns)
+    return b.reshaped(result, b.vector(*map(sizes.__getitem__, stacked + rows + columns))), stacked + rows + columns
+
+
 def _export_einsum(b: OnnxBuilder, y: Spec, *operands: Symbol, subscripts: str) -> Symbol:
-    """ONNX does not broadcast an axis that has a name, so that is done first."""
-    inputs, _ = _parse(subscripts)
-    axes = [(letter, x, axis) for word, x in zip(inputs, operands) for axis, letter in enumerate(word)]
-
-    def stretched(x: Symbol, word: str) -> Symbol:
-        result = x
-        for (axis, letter), (name, other, its_axis) in itertools.product(enumerate(word), axes):
-            if name == letter and other is not x and x.shape[axis] in (1, None) and other.shape[its_axis] != 1:
-                result = b.expanded(result, b.vector(b.size(other, its_axis), *[1] * (x.ndim - axis - 1)))
-        return result
-
-    return b.node("Einsum", *map(stretched, operands, inputs), shape=y.shape, equation=subscripts)
+    """By matrix products too: the Einsum of ONNX does not broadcast, and onnxruntime's can crash on an empty tensor."""
+    factors = [x.astype(np.int64) if x.dtype == np.bool_ else x for x in operands]
+    shapes = tuple(tuple(1 if size is None else size for size in x.shape) for x in operands)
+    output = _parse(subscripts)[1]
+    result, word = _export_alone(b, *_multiplied(subscripts, shapes, factors, partial(_export_product, b)), output)
+    return (b.permute(result, [word.index(letter) for letter in output]) + 0).astype(y.dtype)
 
 
 define(

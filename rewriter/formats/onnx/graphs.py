@@ -31,7 +31,7 @@ _KERNELS: dict[str, tuple[slice, str]] = {
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Sign"], (_ALL, _NUMBERS)),
     **dict.fromkeys(["Less", "LessOrEqual", "Greater", "GreaterOrEqual"], (_ALL, _NUMBERS)),
     **dict.fromkeys(["Max", "Min"], (_ALL, f"{_WIDE} uint64")),
-    **dict.fromkeys(["Neg", "MatMul", "Einsum"], (_ALL, _WIDE)),
+    **dict.fromkeys(["Neg", "MatMul"], (_ALL, _WIDE)),
     **dict.fromkeys(["IsNaN", "IsInf"], (_ALL, "float32 float64")),
     **dict.fromkeys(["CumSum", "ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "TopK"], (slice(1), _WIDE)),
     "ScatterElements": (slice(0, 3, 2), _NUMBERS),
