@@ -5,8 +5,8 @@ from typing import Any
 
 from rewriter.api.computation import Computation
 from rewriter.language.types import FunctionType, Type, to_type
-from rewriter.tracing.frames import current_frame, is_tracing
-from rewriter.tracing.functions import Polymorphic, sealed, trace
+from rewriter.tracing.frames import current_frame
+from rewriter.tracing.functions import Polymorphic, call, sealed, trace
 from rewriter.tracing.locations import at_caller
 from rewriter.tracing.signatures import declared_parameter, name_of, signature_of, sole_parameter
 from rewriter.tracing.values import HOMES, Typed, parameter_for
@@ -48,6 +48,13 @@ class PolymorphicComputation(Polymorphic):
         return f"<Computation {self.name}, whose types are not given>"
 
 
+class _Closure(Computation):
+    """A computation that uses values of the trace around it, and so can be called only there."""
+
+    def __call__(self, /, *args: Any, num_clients: int | None = None, **kwargs: Any) -> Any:
+        return call(self, args, kwargs)
+
+
 def _decorator(arguments: tuple[Any, ...], is_local: bool) -> Any:
     if arguments and callable(arguments[0]) and not isinstance(arguments[0], type):
         return _decorator(arguments[1:], is_local)(arguments[0])
@@ -77,8 +84,10 @@ def _decorate(function: Any, types: list[Type], is_local: bool) -> Any:
 
 def _computation(traced: Typed, function: Any) -> Computation:
     assert isinstance(traced.type, FunctionType)
-    computation = Computation(traced.term, traced.type, name_of(function), sole_parameter(function))
+    computation = (_Closure if traced.term.free else Computation)(
+        traced.term, traced.type, name_of(function), sole_parameter(function)
+    )
     computation.__doc__ = function.__doc__
-    if is_tracing():
+    if traced.term.free:
         HOMES[computation] = current_frame()
     return computation

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from rewriter.language.types import (
     Type,
     leaves,
 )
-from rewriter.tracing.frames import is_tracing, names_in_scope, open_frame
+from rewriter.tracing.frames import current_frame, is_tracing, names_in_scope, open_frame
 from rewriter.tracing.locations import at_caller, at_definition, at_origin
 from rewriter.tracing.purity import without_global_draws
 from rewriter.tracing.signatures import name_of, positional_names, signature_of, spread
@@ -161,24 +162,23 @@ def check_callable(name: str, function: Any) -> None:
 
 def is_traced_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether a call of a computation is to be recorded rather than run."""
-    return is_tracing() or _escaped_value([*args, *kwargs.values()]) is not None
+    return is_tracing() or _starts_with_traced([*args, *kwargs.values()])
 
 
-def _escaped_value(values: list[Any]) -> Tensor | Value | None:
-    """A traced value near the top of the arguments. A call with a million clients must not pay for a full search."""
+def _starts_with_traced(values: list[Any]) -> bool:
+    """Looks only near the top of the arguments, as a call with a million clients must not pay for a full search."""
     for value in itertools.islice(values, _SEARCHED):
         if isinstance(value, Tensor | Value):
-            return value
+            return True
         if isinstance(value, tuple | list | dict):
             values.extend(itertools.islice(value.values() if isinstance(value, dict) else value, 4))
-    return None
+    return False
 
 
 def call(function: Program | Value, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Records a call, and gives its traced result."""
-    if not is_tracing():
-        to_typed(_escaped_value([*args, *kwargs.values()]))
     callee, label = to_typed(function), function.name if isinstance(function, Program) else "a function"
+    current_frame()  # Outside a trace, only a traced value that escaped leads here.
     assert isinstance(callee.type, FunctionType)
     name = function.parameter_name if isinstance(function, Program) else None
     try:
@@ -259,8 +259,8 @@ def describe(value: Any) -> str:
     try:
         with open_frame(None, is_local=False):
             return str(to_typed(value).type)
-    except TypeError:
-        return repr(value)
+    except (TypeError, OverflowError):
+        return reprlib.repr(value)
 
 
 def zipped(name: str, value: Any, all_equal: bool = False) -> Typed:
