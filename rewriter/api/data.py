@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rewriter.formats.tables.cells import BadCell, client_ids, read_cells
+from rewriter.formats.tables.cells import BadCell, client_ids, lookalikes, read_cells
 from rewriter.formats.tables.columns import Table
 from rewriter.formats.tables.delimited import read_csv
 from rewriter.language.containers import pack
@@ -59,6 +59,8 @@ def clients_from_table(
     if left_out := int((owners < 0).sum()):
         rows = "1 row has" if left_out == 1 else f"{left_out:,} rows have"
         warnings.warn(f"{rows} no {client_column} and {'is' if left_out == 1 else 'are'} left out", stacklevel=2)
+    if pair := lookalikes(ids):
+        warnings.warn(f"the ids {pair[0]!r} and {pair[1]!r} look alike, but are two clients", stacklevel=2)
     return TableClients(clients, ids, left_out)
 
 

@@ -67,7 +67,7 @@ def explain(comp: Program | Term, config: Config | None = None) -> Explanation:
     source = to_computation(comp)
     result = compile(source, config)
     statistics = result.statistics
-    after = dataclasses.replace(measure(result), exchanges=len(result.stages))
+    after = dataclasses.replace(measure(result), exchanges=sum(bool(stage.down or stage.up) for stage in result.stages))
     fired = sorted((-count, name) for name, count in statistics.rule_counts.items() if count)
     return Explanation(
         source,

@@ -49,12 +49,12 @@ def _from_file(path: Path) -> Any:
             return rw.load(path)
         if looks_like_tff(start):
             return rw.load_tff(path)
-        if start.startswith(b"\x1f\x8b") or _CONTROL_CHARACTER.search(start.decode(encoding_of(start), "replace")):
-            raise ValueError(f"{path} is not a program, or is damaged; a program is {KINDS}")
         content = start + file.read()
     try:
-        return parse_term(read_text(lambda: io.BytesIO(content), lambda text: text.read()))
+        return read_text(lambda: io.BytesIO(content), lambda text: parse_term(text.read()))
     except (TypeError, ValueError) as error:
+        if _CONTROL_CHARACTER.search(start.decode(encoding_of(start), "replace")):
+            raise ValueError(f"{path} is not a program, or is damaged; a program is {KINDS}") from None
         raise ValueError(f"{path}: {error}") from None
 
 

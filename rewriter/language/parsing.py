@@ -57,6 +57,9 @@ from rewriter.ops import OPS, Attribute
 # `float32[1000,1000](0.0)` is far larger than its text.
 MAX_CONSTANT_BYTES = 2**30
 
+# By a float's size in bytes, the least number that rounds to infinity.
+_OVERFLOWS = {2: 2.0**16 - 2.0**4, 4: 2.0**128 - 2.0**103, 8: math.inf}
+
 
 def parse(text: str) -> Any:
     """The term that `text` spells, or the type if it spells one. An error gives its line and column."""
@@ -84,7 +87,7 @@ def parse_type(text: str) -> Type:
 
 
 class _Binder(NamedTuple):
-    """A name in scope. One that is bound without quotes hides an operation or intrinsic of the same name."""
+    """A name in scope. A function that is bound without quotes hides an operation or intrinsic of the same name."""
 
     reference: Reference
     is_bare: bool
@@ -164,12 +167,20 @@ class _Parser(Cursor):
             fields = yield self._fields(">")
             self.blamed = start
             term = Struct(fields)
-        elif token == "(":
-            term = yield self._parenthesised(parameter_type)
-        elif self.accept("section"):
+        elif token in ("(", "section"):
+            is_section, argument = self.accept("section"), None
+            if self._is_untyped_lambda() and self._is_called():
+                # The argument is read first, for its type.
+                opening = self.position
+                self.position += self._span()
+                argument = yield self._argument()
+                end, self.position = self.position, opening
+                parameter_type = argument[0].type_signature if argument else None
             function = yield self._parenthesised(parameter_type)
             self.blamed = start
-            term = Section(function)
+            term = Section(function) if is_section else function
+            if argument:
+                term, self.position = Call(term, *argument), end
         elif self.peek(1) == "(" and token in OPS and not self._is_hidden(token):
             term = yield self._operation()
         elif self.peek(1) == "(" and token in INTRINSICS and not self._is_hidden(token):
@@ -192,7 +203,9 @@ class _Parser(Cursor):
         return term
 
     def _is_hidden(self, word: str) -> bool:
-        return bool(self.binders.get(word)) and self.binders[word][-1].is_bare
+        """Whether `word(...)` calls a variable."""
+        binder = self.binders[word][-1] if self.binders[word] else None
+        return bool(binder and binder.is_bare and isinstance(binder.reference.type_signature, FunctionType))
 
     def _atom(self) -> Term:
         token = self.peek()
@@ -203,7 +216,7 @@ class _Parser(Cursor):
         if is_number(token) or token in BOOLEANS:
             dtype = DTYPES["bool" if token in BOOLEANS else "int32" if is_integer(token) else "float32"]
             return Literal(np.array(self._element(dtype), dtype))
-        if token in DTYPES and not self._is_hidden(token):
+        if token in DTYPES and not (self.binders[token] and self.binders[token][-1].is_bare):
             return self._literal()
         if token == "foreign":
             self.take()
@@ -248,8 +261,7 @@ class _Parser(Cursor):
             fits = np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
         elif dtype.kind == "f" and is_number(token):
             value = float(self.take())
-            with np.errstate(over="ignore"):
-                fits = token.endswith("inf") or not math.isinf(dtype.type(value))
+            fits = abs(value) < _OVERFLOWS[dtype.itemsize] or token[-1].isalpha()
         else:
             raise self.unexpected(f"a value of type {dtype.name}")
         if not fits:
@@ -343,8 +355,6 @@ class _Parser(Cursor):
 
     def _parenthesised(self, parameter_type: Type | None) -> Recursion[Term]:
         start = self.position
-        if self._is_untyped_lambda() and self._is_called():
-            return (yield self._call_of_untyped_lambda())
         self.expect("(")
         term: Term
         if self.accept("let"):
@@ -379,20 +389,6 @@ class _Parser(Cursor):
         self.binders[name].pop()
         self.blamed = start
         return Lambda(name, binder.reference.type_signature, result)
-
-    def _call_of_untyped_lambda(self) -> Recursion[Term]:
-        start = self.position
-        self.position += self._span()
-        argument = yield self._argument()
-        end, self.position = self.position, start + 1
-        token, name = self.peek(), self._variable()
-        if not argument:
-            raise TypeError(f"the lambda takes {token}, but is given no argument")
-        self.expect("->")
-        function = yield self._lambda(_Binder(Reference(name, argument[0].type_signature), is_word(token)))
-        self.expect(")")
-        self.position = end
-        return Call(function, *argument)
 
     def _let(self) -> Recursion[Term]:
         start = self.position - 1

@@ -13,6 +13,7 @@ from functools import lru_cache
 import numpy as np
 
 from rewriter.language.layout import Break, Group, Label, Text, listing, render, width
+from rewriter.language.limits import LimitError
 from rewriter.language.scopes import Scope, Site, resolve
 from rewriter.language.terms import (
     Block,
@@ -28,6 +29,7 @@ from rewriter.language.terms import (
     Struct,
     Term,
     call_intrinsic,
+    subterms,
 )
 from rewriter.language.tokens import BOOLEANS, NONES, is_reserved
 from rewriter.language.types import FederatedType, FunctionType, SequenceType, StructType, Type, format_name
@@ -36,10 +38,27 @@ from rewriter.ops import Array, Attribute
 # A constant or a path such as `x[0].a` is repeated up to this width, and any operand is named past the next.
 _REPEATED_WIDTH = 32
 _OPERAND_WIDTH = 64
+_SITES_PER_TERM = 32
 
 
 def format_term(term: Term) -> str:
-    return render(_Printer(resolve(term)).text)
+    terms = subterms(term)
+    try:
+        sites = resolve(term, limit=_SITES_PER_TERM * len(terms))
+    except LimitError:
+        sites = _unresolved(terms)
+    return render(_Printer(sites).text)
+
+
+def _unresolved(terms: list[Term]) -> list[Site]:
+    """One site for each term, for a program whose terms have too many meanings. Each reference then shows its type."""
+    top = Scope(None)
+    sites: dict[Term, Site] = {}
+    for term in terms:
+        binders = len(term.locals) if isinstance(term, Block) else int(isinstance(term, Lambda))
+        opens = tuple(Scope(top) for _ in range(binders))
+        sites[term] = Site(term, top, [sites[child] for child in term.children], opens)
+    return list(sites.values())
 
 
 class _Region:

@@ -38,6 +38,11 @@ def test_costs_before_and_after():
     assert (after.exchanges, after.aggregations, after.down, after.up) == (1, 1, Traffic(40), Traffic(44))
 
 
+def test_a_broadcast_of_an_aggregate_takes_a_second_exchange():
+    explanation = rw.explain(rw.parse("(x:{int32}@CLIENTS -> federated_broadcast(federated_sum(x)))"))
+    assert explanation.before.exchanges == explanation.after.exchanges == 2
+
+
 def test_the_report_has_each_part():
     explanation = rw.explain(rw.parse(ROUND))
     report, (busiest, count) = str(explanation), next(iter(explanation.rule_counts.items()))
@@ -112,8 +117,9 @@ def test_names_stay_text_and_the_page_loads_nothing():
 
 @settings(max_examples=25)
 @given(strategies.programs())
-def test_drawn_programs_give_boxes_that_do_not_overlap(term):
+def test_drawn_programs_need_no_more_exchanges_and_their_boxes_do_not_overlap(term):
     explanation = rw.explain(term)
+    assert explanation.after.exchanges <= explanation.before.exchanges
     for drawing in explanation.html().split("<svg")[1:]:
         rects = [attributes for tag, attributes in Page(drawing).tags if tag == "rect"]
         boxes = sorted((float(rect["y"]), float(rect["x"]), float(rect["width"])) for rect in rects)

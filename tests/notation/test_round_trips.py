@@ -163,3 +163,12 @@ def test_deep_and_shared_terms_have_text_of_linear_size(wrap):
     for _ in range(depth):
         term = wrap(term)
     assert len(round_trip(Lambda("x", np.float32, term))) < 250 * depth
+
+
+def test_a_term_with_exponentially_many_meanings_has_text_of_linear_size():
+    x, y = X, Reference("y", np.float32)
+    term = Operation("add", x, y)
+    for _ in range(100):
+        term = Operation("add", Call(Lambda(x.name, np.float32, term), x), Block([(x.name, y)], term))
+        x, y = y, x
+    assert len(round_trip(Lambda("x", np.float32, term))) < 20_000

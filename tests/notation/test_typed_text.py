@@ -46,6 +46,9 @@ def test_other_ways_to_type_it(text):
         ("<True,+1,.5,1e3,float64(1)>", "<true,1,0.5,1000.0,float64(1.0)>"),
         ("(x -> add(x,x))(1)", "(x:int32 -> add(x,x))(1)"),
         ("sum(int32[2](1,2),keepdims=False,axes=(0,))", "sum(int32[2](1,2),axes=[0],keepdims=false)"),
+        ("section(x -> <x>)(1)[0]", "section(x:int32 -> <x>)(1)[0]"),
+        ("(max:int8[2] -> max(max,axes=[0],keepdims=true))", '("max":int8[2] -> max("max",axes=[0],keepdims=true))'),
+        ("<float16(65519),3.4028235e38>", "<float16(65500.0),3.4028235e+38>"),
         ("(let sum=(größe:int32 -> größe) in sum(1))", None),
         (
             "while_loop(0,(i -> less(i,3)),(i -> add(i,1)))",
@@ -91,6 +94,7 @@ def test_types(text):
         ("(x:int32 -> section( -> x))", TypeError, "column 13: a section has no unbound reference"),
         ("3000000000", TypeError, "does not fit int32"),
         ("1e50", TypeError, "does not fit float32"),
+        ("float16(65520)", TypeError, "does not fit float16"),
         ("int32(1.5)", ValueError, "expected a value of type int32"),
         ("int32[3](1,2)", TypeError, "takes 3 values"),
         ("int32[?](1)", TypeError, "no unknown dimension"),

@@ -119,6 +119,12 @@ def test_two_spellings_of_an_accent_are_one_client(read):
     assert read("user_id,age\nRen\xe9,1\nRene\u0301,2\n", ["age"]).ids == ["Ren\xe9"]
 
 
+@pytest.mark.parametrize("other", ["ab", "AB.", "\uff21\uff22"])
+def test_ids_that_look_alike_stay_apart_with_a_warning(read, other):
+    with pytest.warns(UserWarning, match="the ids 'AB' and .* look alike, but are two clients"):
+        assert read(f"user_id,age\nAB,1\n{other},2\n", ["age"]).ids == ["AB", other]
+
+
 def test_a_windows_encoding_is_read_with_a_warning(read):
     with pytest.warns(UserWarning, match="Windows-1252"):
         assert read("user_id,age\nRen\xe9,1\nRen\xe8,2\n".encode("cp1252"), ["age"]).ids == ["Ren\xe9", "Ren\xe8"]

@@ -58,10 +58,10 @@ class Step:
 
 
 def measure(program: Program) -> Costs:
-    """As written, no two aggregations share an exchange, and no two broadcasts do."""
+    """As written, each message is an exchange, but an aggregation shares one with a broadcast just before it."""
     counts = _Walk(program, max_steps=0).counts
     return Costs(
-        max(counts["aggregations"], counts["broadcasts"]),
+        counts["aggregations"] + counts["broadcasts"] - counts["shared exchanges"],
         *(counts[name] for name in ("broadcasts", "aggregations", "sections", "operations")),
         *(Traffic(counts[way], counts[f"unsized {way}"]) for way in ("down", "up")),
     )
@@ -77,7 +77,7 @@ def graph(program: Program, parameter_name: str, max_steps: int) -> list[Step] |
 
 @dataclass(eq=False)
 class _Frame:
-    """One call of a lambda. A call made twice has one frame, which is what keeps a walk short."""
+    """One call of a lambda or an intrinsic. A call made twice has one frame, which is what keeps a walk short."""
 
     scope: Scope
     outer: _Frame | None
@@ -114,13 +114,7 @@ class _Walk:
             top.is_section = True
             result = self._step("section", signature.result, argument or _NOWHERE, frame=top)
         self._results("result", signature.result, result)
-        totals: dict[_Frame, Counter[str]] = {}
-        for frame in postorder([top], lambda frame: frame.callees):
-            totals[frame] = frame.counts.copy()
-            for callee in frame.callees:
-                totals[frame].update(totals[callee])
-            if frame.is_section:
-                totals[frame].update(sections=1, operations=totals[frame]["all operations"])
+        totals = _totals(top)
         self.counts = totals[top]
         for step, frame in self.sections:
             count = totals[frame]["operations"]
@@ -222,12 +216,29 @@ class _Walk:
         if not types:
             return self._step(title, signature.result, inputs)
         down, up = _traffic(uri, types, signature.result)
-        caller.counts["aggregations" if _place(signature.result) == "server" else "broadcasts"] += 1
-        caller.counts.update(
-            {"down": down.bytes, "unsized down": down.unsized, "up": up.bytes, "unsized up": up.unsized}
-        )
+        counts = Counter({"down": down.bytes, "unsized down": down.unsized, "up": up.bytes, "unsized up": up.unsized})
+        counts["aggregations" if _place(signature.result) == "server" else "broadcasts"] = 1
+        caller.callees.append(_Frame(caller.scope, None, None, counts=counts))
         notes = [f"bytes {way}: {traffic}" for way, traffic in (("down", down), ("up", up)) if traffic != Traffic()]
         return self._step(title, signature.result, inputs, note=", ".join(notes) or "no bytes")
+
+
+def _totals(top: _Frame) -> dict[_Frame, Counter[str]]:
+    """Each frame's counts, with those of the calls that it makes."""
+    totals: dict[_Frame, Counter[str]] = {}
+    # The kinds of the first and the last message that a frame sends.
+    ends: dict[_Frame, list[str]] = {}
+    for frame in postorder([top], lambda frame: frame.callees):
+        total = totals[frame] = frame.counts.copy()
+        messages = [kind for kind in ("broadcasts", "aggregations") if total[kind]]
+        for callee in frame.callees:
+            total.update(totals[callee])
+            total["shared exchanges"] += messages[-1:] + ends[callee][:1] == ["broadcasts", "aggregations"]
+            messages += ends[callee]
+        ends[frame] = messages[:1] + messages[-1:]
+        if frame.is_section:
+            total.update(sections=1, operations=total["all operations"])
+    return totals
 
 
 def _field(value: Any, index: int) -> Any:

@@ -47,7 +47,10 @@ def client_ids(column: Column) -> tuple[list[Any], Array]:
     keys: list[Any]
     if isinstance(column, TextColumn):
         absent = _NO_CLIENT if column.separator else {""}
-        keys, codes = [None if text in absent else text for text in _cleaned(column)], column.codes
+        keys, codes = (
+            [None if text in absent else text for text in _cleaned(column.texts, column.separator)],
+            column.codes,
+        )
     elif column.values.ndim == 1:
         distinct, codes = np.unique(column.values, return_inverse=True)
         keys = [*(None if key != key else key for key in distinct.tolist()), None]
@@ -63,13 +66,26 @@ def client_ids(column: Column) -> tuple[list[Any], Array]:
     return list(ids), places[codes]
 
 
+def lookalikes(ids: Sequence[Any]) -> tuple[str, str] | None:
+    """Two ids that a slip of the hand may have told apart: by case, width or a last full stop."""
+    seen: dict[str, str] = {}
+    for id_ in ids:
+        if isinstance(id_, str):
+            first = seen.setdefault(unicodedata.normalize("NFKC", id_).casefold().strip(". "), id_)
+            if first != id_:
+                return first, id_
+    return None
+
+
 def read_cells(column: Column, rows: Array, dtype: np.dtype[Any] | None, decimal: str | None) -> Array:
     """The cells at the indices `rows`. With no dtype, the column's own, or the first that fits all its text."""
     if isinstance(column, NumberColumn):
         return _cast(column.values[rows], column.is_null[rows], dtype)
     used, codes = np.unique(column.codes[rows], return_inverse=True)
-    cleaned = _cleaned(column)
-    texts = [cleaned[code] for code in used.tolist()]
+    texts = [column.texts[code] for code in used.tolist()]
+    if column.separator and decimal != "," and (plain := _plain_numbers(texts, dtype, column.separator)) is not None:
+        return plain[codes]
+    texts = _cleaned(texts, column.separator)
     if dtype is None:
         dtype = _inferred(texts, decimal) if column.separator else DTYPES["str"]
 
@@ -94,11 +110,26 @@ def read_cells(column: Column, rows: Array, dtype: np.dtype[Any] | None, decimal
     return np.array(values, dtype)[codes]
 
 
-def _cleaned(column: TextColumn) -> Sequence[str | None]:
+def _plain_numbers(texts: list[Any], dtype: np.dtype[Any] | None, separator: str) -> Array | None:
+    """A short cut for a column of numbers as programs write them. None sends any other column the long way."""
+    joined = "\n".join([text for text in texts if text not in _NO_TEXT])
+    if re.search(r"[^-+.eE0-9\n]", joined) or (separator == ";" and "." in joined):
+        return None
+    if dtype is None and "." in joined and not re.search(r"\n0[0-9]", "\n" + joined):
+        dtype = DTYPES["float64"]
+    try:
+        if dtype is not None and dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                values = np.array([np.nan if text in _NO_TEXT else float(text) for text in texts], dtype)
+            return None if np.isinf(values).any() else values
+        return np.array(list(map(int, texts)), dtype) if dtype is not None and dtype.kind in "iu" else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def _cleaned(texts: Sequence[str | None], separator: str | None) -> list[str | None]:
     """A typed table's text is exact. A CSV file's has padding, and two ways to write an accent."""
-    if not column.separator:
-        return column.texts
-    return [text and unicodedata.normalize("NFC", text.strip(_PADDING)) for text in column.texts]
+    return [text and unicodedata.normalize("NFC", text.strip(_PADDING)) for text in texts] if separator else list(texts)
 
 
 def _numeral(text: str | None) -> str | None:
