@@ -15,6 +15,7 @@ from rewriter.language.program import Program
 from rewriter.language.terms import Block, Call, Intrinsic, Lambda, Reference, Selection, Struct, Term
 from rewriter.language.types import FunctionType, Type
 
+_CAUSE_LENGTH = 2000
 _FOREIGN = {"xla": "an XLA section", "data": "data held outside the file", "placement": "a placement used as a value"}
 
 
@@ -30,7 +31,7 @@ def read(path: str | os.PathLike[str]) -> Program:
         listed = "; ".join(each if each.isprintable() else repr(each) for each in sorted(set(error.args)))
         raise ValueError(f"{path} uses what rewriter cannot run exactly as TFF does: {listed}") from None
     except (ValueError, TypeError, OverflowError) as error:
-        raise ValueError(f"{path} is not a valid TFF computation: {error}") from None
+        raise ValueError(f"{path} is not a valid TFF computation: {str(error)[:_CAUSE_LENGTH]}") from None
 
 
 def decode(data: bytes, name: str) -> Program:
@@ -76,7 +77,8 @@ class _Reader:
             case "struct":
                 return Struct([(each.name or None, self.term(each.value)) for each in message.struct.elements])
             case "selection":
-                return Selection(self.term(message.selection.source), index=message.selection.index)
+                source, name = self.term(message.selection.source), message.selection.name
+                return Selection(source, name=name) if name else Selection(source, index=message.selection.index)
             case None:
                 raise Damaged("a computation is empty, or of an unknown kind")
         # TFF writes a section out again wherever it is used.

@@ -25,7 +25,7 @@ TRUE = constant(True, np.bool_)
 
 
 class Translation(NamedTuple):
-    """`translate(step, *operands)` gives a value or a list. `groups` names the results, where there are several kinds."""
+    """`translate(step, *operands)` gives a value or a list. `groups` names the results, if they differ in kind."""
 
     translate: Callable[..., Any]
     groups: list[str]
@@ -53,15 +53,21 @@ class _Named(Unsupported):
 
 @dataclass
 class Scope:
-    """The inside of a section, a branch or a loop's body. `depth` counts the parameters around it."""
+    """The inside of a section, a branch or a loop's body.
+
+    `depth` counts the parameters around it, `given` is the condition under which it runs, and `cells` holds what the
+    variables and iterators that are surely set hold. All of a section's scopes share `ever_set`.
+    """
 
     library: Library
     depth: int = 0
+    ever_set: set[Handle] = field(default_factory=set)
+    given: Tensor = TRUE
     cells: dict[Handle, Value] = field(default_factory=lambda: {PASSED: TRUE})
 
     def parameter(self, type_: Type) -> tuple[Reference, Scope]:
         """The parameter of a new lambda here, and its inside, which starts with no cells of ours."""
-        return Reference(f"v{self.depth}", type_), Scope(self.library, self.depth + 1)
+        return Reference(f"v{self.depth}", type_), Scope(self.library, self.depth + 1, self.ever_set)
 
     def call(self, name: str, arguments: Sequence[Value]) -> list[Value]:
         return self.run(self.library.functions[name], arguments)
@@ -72,7 +78,8 @@ class Scope:
         return self.cells[handle]
 
     def require(self, condition: Tensor, message: str) -> None:
-        self.cells[PASSED] = checked(expect(Tensor, self.cells[PASSED]), condition, message)
+        if condition != self.given:
+            self.cells[PASSED] = checked(expect(Tensor, self.cells[PASSED]), condition, message)
 
     def guarded(self, term: Term) -> Term:
         """`term`, which now fails if an assertion here does."""

@@ -1,4 +1,4 @@
-"""Branches and loops over values and cells. Only what differs between branches, or changes in a loop, passes through."""
+"""Branches and loops over values and cells. Only what differs by branch, or changes in a loop, passes through."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ _Slots: TypeAlias = dict[int | Handle, Value]
 def branch(scope: Scope, predicate: Tensor, if_true: Branch, if_false: Branch) -> list[Value]:
     if predicate.value is not None:
         return if_true(scope) if predicate.value else if_false(scope)
-    first, second = (replace(scope, cells=dict(scope.cells)) for _ in range(2))
+    first, second = (replace(scope, given=given, cells=dict(scope.cells)) for given in (predicate, scope.given))
     scope.library.budget.spend(len(scope.cells) // 8)
     results = list(zip(if_true(first), if_false(second), strict=True))
     _lift_assertion(scope, predicate, first, second)

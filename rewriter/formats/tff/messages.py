@@ -8,6 +8,8 @@ from google.protobuf.message import DecodeError
 
 from rewriter.formats.tff.limits import Damaged
 
+_LISTED = ("bool", "int32", "int64", "uint32", "uint64", "float", "double", "bytes")
+
 # name=number:type, then * if it repeats, or | if it is one of the message's alternatives, which are called `kind`.
 _SCHEMA = {
     # TensorFlow Federated
@@ -21,13 +23,13 @@ _SCHEMA = {
     "Block": "locals=1:Local* result=2:Computation",
     "Call": "function=1:Computation argument=2:Computation",
     "Struct": "elements=1:Local*",
-    "Selection": "source=1:Computation index=3:int32",
+    "Selection": "source=1:Computation name=2:string index=3:int32",
     "Literal": "value=1:Array",
     "Array": """dtype=1:int32 shape=2:ArrayShape content=18:bytes| bool=3:Bools| int8=4:Int32s| int16=5:Int32s|
         int32=6:Int32s| int64=7:Int64s| uint8=8:Int32s| uint16=9:Int32s| uint32=10:Uint32s| uint64=11:Uint64s|
         float16=12:Int32s| float32=13:Floats| float64=14:Doubles| str=17:Bytess|""",
     "ArrayShape": "sizes=1:int64*",
-    **{f"{t.title()}s": f"values=1:{t}*" for t in "bool int32 int64 uint32 uint64 float double bytes".split()},
+    **{f"{scalar.title()}s": f"values=1:{scalar}*" for scalar in _LISTED},
     "Type": """function=1:FunctionType| struct=2:StructType| sequence=3:SequenceType| tensor=4:TensorType|
         abstract=5:Opaque| placement=6:Opaque| federated=7:FederatedType|""",
     "FunctionType": "parameter=1:Type result=2:Type",

@@ -16,7 +16,7 @@ from rewriter.language.types import FunctionType, SequenceType, StructType, Tens
 
 
 def translate_section(message: Any, signature: FunctionType, budget: Budget) -> Section:
-    parameter = signature.parameter and Reference("arg", signature.parameter)
+    parameter = Reference("arg", signature.parameter) if signature.parameter else None
     inputs = [] if parameter is None else _bound(message.parameter, parameter.type_signature)
     arguments = [] if parameter is None else _values(parameter)
     if len(set(inputs)) < len(inputs):
@@ -37,7 +37,7 @@ def translate_section(message: Any, signature: FunctionType, budget: Budget) -> 
     result = _assembled(scope, signature.result, iter(scope.run(library.main, arguments)))
     if needed := result.free - {parameter}:
         raise Unsupported(*(reference.name for reference in needed))
-    return Section(Lambda(parameter and parameter.name, signature.parameter, result))
+    return Section(Lambda(parameter.name if parameter else None, signature.parameter, result))
 
 
 def _bound(binding: Any, type_: Type) -> list[str]:
@@ -54,21 +54,28 @@ def _bound(binding: Any, type_: Type) -> list[str]:
     raise Damaged(f"a section's binding does not fit its type, {type_}")
 
 
-def _values(term: Term) -> list[Value]:
+def _order(struct: StructType, in_dataset: bool) -> list[int]:
+    """The order of a struct's fields in the graph. A dataset's elements are dicts, which TensorFlow sorts by key."""
+    places = range(len(struct))
+    return sorted(places, key=lambda i: struct.names[i] or "") if in_dataset and all(struct.names) else list(places)
+
+
+def _values(term: Term, in_dataset: bool = False) -> list[Value]:
     """The leaves of a term, as TensorFlow sees them."""
-    if isinstance(term.type_signature, StructType):
-        return [leaf for i in range(len(term.type_signature)) for leaf in _values(Selection(term, index=i))]
-    return [Dataset(term, _components) if isinstance(term.type_signature, SequenceType) else Tensor(term)]
+    if isinstance(type_ := term.type_signature, StructType):
+        return [leaf for i in _order(type_, in_dataset) for leaf in _values(Selection(term, index=i), in_dataset)]
+    return [Dataset(term, _components) if isinstance(type_, SequenceType) else Tensor(term)]
 
 
 def _components(scope: Scope, element: Term) -> list[Value]:
-    return _values(element)
+    return _values(element, in_dataset=True)
 
 
-def _assembled(scope: Scope, type_: Type, values: Iterator[Value]) -> Term:
+def _assembled(scope: Scope, type_: Type, values: Iterator[Value], in_dataset: bool = False) -> Term:
     """A term of the type `type_`, from its leaves."""
     if isinstance(type_, StructType):
-        return Struct([(name, _assembled(scope, part, values)) for name, part in type_.items()])
+        fields = {i: _assembled(scope, type_[i], values, in_dataset) for i in _order(type_, in_dataset)}
+        return Struct([(name, fields[i]) for i, name in enumerate(type_.names)])
     if (value := next(values, None)) is None:
         raise Damaged(f"a dataset's elements lack a {type_}")
     if isinstance(type_, TensorType):
@@ -80,7 +87,7 @@ def _assembled(scope: Scope, type_: Type, values: Iterator[Value]) -> Term:
     if not datasets.has_sequence(dataset):
         raise Unsupported("a section that returns a dataset, other than a map of one that it was given")
     item, inner = scope.parameter(dataset.source.type_signature.parts[0])
-    element = _assembled(inner, type_.parts[0], iter(dataset.element(inner, item)))
+    element = _assembled(inner, type_.parts[0], iter(dataset.element(inner, item)), in_dataset=True)
     return scope.guarded(
         call_intrinsic("sequence_map", Lambda(item.name, item.type_signature, element), dataset.source)
     )

@@ -55,7 +55,7 @@ def reshape(x: Tensor, sizes: Sequence[Size]) -> Tensor:
     shape = tuple(size if isinstance(size, int) else -1 for size in sizes)
     if -1 not in shape or (shape.count(-1) == 1 and 0 not in shape):
         return x if x.shape == static(sizes) else apply("reshape", x, shape=shape)
-    if like := _measured(sizes):
+    if like := measured(sizes):
         return apply("reshape_like", x, like)
     return refine(apply("reshape_to", x, *map(index, sizes)), tuple(None if size == -1 else size for size in shape))
 
@@ -65,7 +65,7 @@ def broadcast(x: Tensor, sizes: Sequence[Size]) -> Tensor:
         return x
     if None not in static(sizes):
         return apply("broadcast_to", x, shape=static(sizes))
-    if like := _measured(sizes):
+    if like := measured(sizes):
         return apply("broadcast_like", x, like)
     return refine(apply("broadcast_to_sizes", x, *map(index, sizes)), static(sizes))
 
@@ -149,7 +149,7 @@ def _without_wildcard(x: Tensor, sizes: list[Size]) -> list[Size]:
     return sizes
 
 
-def _measured(sizes: Sequence[Size]) -> Tensor | None:
+def measured(sizes: Sequence[Size]) -> Tensor | None:
     """The tensor whose sizes these are, if there is one."""
     sources = (size.operand_of("dimension") for size in sizes if isinstance(size, Tensor))
     return next((x for x in sources if x and x.sizes == list(sizes)), None)

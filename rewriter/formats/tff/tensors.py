@@ -79,7 +79,7 @@ class Tensor:
 
     def cast(self, dtype: Any) -> Tensor:
         # A size that went through int32 is still that size.
-        inner = self.operand_of("cast") if (self.dtype, dtype) == (np.int32, np.int64) else None
+        inner = self.operand_of("cast") if self.dtype == np.int32 and dtype == np.int64 else None
         if inner and inner.operand_of("dimension"):
             return inner
         return self if self.dtype == dtype else apply("cast", self, dtype=np.dtype(dtype).name)

@@ -77,6 +77,7 @@ class Stretched:
 
     sizes: tuple[Size, ...]
     others: tuple[Size, ...]
+    first_axis: int = 0
 
 
 @dataclass(frozen=True)

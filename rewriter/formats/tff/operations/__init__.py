@@ -10,6 +10,7 @@ from rewriter.formats.tff.operations import (  # noqa: F401
     layout,
     linear_algebra,
     lists,
+    optimizers,
     random,
     reductions,
     searching,

@@ -12,7 +12,7 @@ from rewriter.formats.tff.shaping import expand, reshape
 from rewriter.formats.tff.tensors import Tensor, apply, checked, constant, where
 
 _SAME_MEANING = """
-    Add:add AddV2:add Sub:subtract Mul:multiply Neg:negative Abs:absolute Sign:sign Square:square Sqrt:sqrt
+    Sub:subtract Mul:multiply Neg:negative Abs:absolute Sign:sign Square:square Sqrt:sqrt
     Reciprocal:reciprocal Inv:reciprocal Maximum:maximum Minimum:minimum Floor:floor Ceil:ceil Rint:rint
     Exp:exp Expm1:expm1 Log:log Log1p:log1p Sin:sin Cos:cos Tan:tan Asin:arcsin Acos:arccos Atan:arctan Atan2:arctan2
     Sinh:sinh Cosh:cosh Tanh:tanh Asinh:arcsinh Acosh:arccosh Atanh:arctanh IsNan:isnan IsInf:isinf IsFinite:isfinite
@@ -116,7 +116,7 @@ def _equal(step: Step, x: Tensor, y: Tensor) -> Tensor:
 
 @translates("ApproximateEqual")
 def _approximate_equal(step: Step, x: Tensor, y: Tensor) -> Tensor:
-    return apply("absolute", x - y) <= step("tolerance", 1e-5)
+    return apply("less_equal", apply("absolute", x - y), step("tolerance", 1e-5))
 
 
 @translates("Select SelectV2")

@@ -116,7 +116,7 @@ def _ungrouped(x: Tensor) -> Tensor:
 def _convolve(step: Step, x: Tensor, filter_: Tensor) -> Tensor:
     plan = _Convolution(step, x.sizes, filter_.sizes)
     operands = plan.grouped(plan.of(plan.image(x))), plan.filter(filter_)
-    return plan.restored(_ungrouped(apply("einsum", *operands, subscripts="{0},{1}->{2}".format(*plan.words))))
+    return plan.restored(_ungrouped(apply("einsum", *operands, subscripts="{},{}->{}".format(*plan.words))))
 
 
 @translates("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput")

@@ -87,7 +87,8 @@ def _no_cache(step: Step) -> Handle:
 
 
 @translates(
-    "PrefetchDataset CacheDataset CacheDatasetV2 OptionsDataset ModelDataset OptimizeDataset OptimizeDatasetV2 RewriteDataset FinalizeDataset",
+    "PrefetchDataset CacheDataset CacheDatasetV2 OptionsDataset ModelDataset OptimizeDataset OptimizeDatasetV2 "
+    "RewriteDataset FinalizeDataset",
     takes=_ANY,
 )
 def _tuned(step: Step, dataset: Value, *settings: Value) -> Value:

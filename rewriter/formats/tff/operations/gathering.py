@@ -131,7 +131,7 @@ def _sorted_segments(step: Step, data: Tensor, ids: Tensor) -> Tensor:
 
 @translates("Bincount DenseBincount")
 def _count_values(step: Step, values: Tensor, size: Tensor, weights: Tensor) -> Tensor:
-    """Values past `size` are dropped. No weights count as ones, and the dense form counts each row of a matrix apart."""
+    """Values past `size` are dropped. No weights mean ones, and the dense form counts each row of a matrix apart."""
     count, binary = index(size), step("binary_output", False)
     if weights.shape == (0,) or binary:
         weights = broadcast(constant(1, weights.dtype), values.sizes)

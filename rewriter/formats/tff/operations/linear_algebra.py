@@ -67,6 +67,17 @@ def _diagonal(step: Step, x: Tensor, k: Tensor | None = None, padding: Tensor | 
     return take(flat, arange(smaller(rows, columns)) * (index(columns) + 1), len(batch))
 
 
+@translates("DiagPart")
+def _tensor_diagonal(step: Step, x: Tensor) -> Tensor:
+    sizes = x.sizes[: x.rank // 2]
+    return reshape(_diagonal(step, reshape(x, [product(sizes)] * 2)), sizes)
+
+
+@translates("Diag")
+def _tensor_from_diagonal(step: Step, diagonal: Tensor) -> Tensor:
+    return reshape(_from_diagonal(step, reshape(diagonal, [product(diagonal.sizes)])), diagonal.sizes * 2)
+
+
 def _with_diagonal(x: Tensor, diagonal: Tensor) -> Tensor:
     places = apply("minimum", arange(x.sizes[-2]), index(diagonal.sizes[-1]) - 1)
     return where(_offsets(*x.sizes[-2:]).equals(0), expand(take(diagonal, places, diagonal.rank - 1), after=1), x)

@@ -1,4 +1,4 @@
-"""Random operations. The stateless ones give TensorFlow's own numbers; the others may be there only if nothing needs them.
+"""Random operations. The stateless ones give TensorFlow's own numbers; the others must be unused.
 
 Keras draws a model's first weights in every section that builds it, and TFF then overwrites them. So a draw that cannot
 be repeated becomes an unbound reference, and a section is refused if one is left in its result.
@@ -12,21 +12,21 @@ import numpy as np
 from rewriter.formats.tff.execution import Step, translates
 from rewriter.formats.tff.limits import Unsupported
 from rewriter.formats.tff.operations.arithmetic import bitcast
-from rewriter.formats.tff.shaping import arange, cut, product, reshape, stack, static, take
-from rewriter.formats.tff.tensors import Size, Tensor, apply, checked, index, to_size, to_sizes, vector
+from rewriter.formats.tff.shaping import arange, cut, expand, product, reshape, smaller, stack, static, take
+from rewriter.formats.tff.tensors import Tensor, apply, checked, index, to_size, to_sizes, vector
 from rewriter.language.terms import Reference
 from rewriter.language.types import TensorType
 
-# These take a shape first. A truncated normal draws until it is content, which no fixed formula follows.
-_SHAPED = (
-    "RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal StatelessTruncatedNormal "
-    "StatelessTruncatedNormalV2"
-)
-UNREPEATABLE = frozenset([*_SHAPED.split(), "RandomShuffle", "Timestamp"])
+_SHAPED = "RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal"
+UNREPEATABLE = frozenset([*_SHAPED.split(), "RandomShuffle", "Timestamp", "Qr"])
 
 # Philox-4x32-10, of Salmon, Moraes, Dror and Shaw (2011), and the key with which TensorFlow scrambles a seed.
 _MULTIPLIERS, _KEY_STEPS, _SCRAMBLING_KEY = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85), 0x02461E293EC8F720
 _PHILOX, _AUTOMATIC = 1, 3
+_PHILOX_NODES = 200
+_DISTRIBUTIONS = ("RandomUniform", "RandomUniformInt", "RandomUniformFullInt", "RandomNormal", "TruncatedNormal")
+# TensorFlow sets blocks aside for each truncated number. A group needs more than our attempts less than once in 10^24.
+_BLOCKS_PER_TRUNCATED, _ATTEMPTS = 64, 24
 
 
 def unrepeatable(what: str, type_: TensorType) -> Tensor:
@@ -47,6 +47,15 @@ def _shuffle(step: Step, x: Tensor) -> Tensor:
 @translates("Timestamp")
 def _timestamp(step: Step) -> Tensor:
     return unrepeatable(step.op, TensorType("float64"))
+
+
+@translates("Qr", "q r")
+def _factors(step: Step, x: Tensor) -> list[Tensor]:
+    """We have no such factorisation, but Keras's recurrent layers draw their first weights through it."""
+    *batch, rows, columns = x.sizes
+    inner = rows if step("full_matrices", False) else smaller(rows, columns)
+    shapes = static([*batch, rows, inner]), static([*batch, inner, columns])
+    return [unrepeatable(step.op, TensorType(x.dtype, shape)) for shape in shapes]
 
 
 def _halves(x: Tensor) -> list[Tensor]:
@@ -73,6 +82,7 @@ def _xor(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 @translates("StatelessRandomGetKeyCounter StatelessRandomGetKeyCounterAlg", "key counter alg")
 def _key_and_counter(step: Step, seed: Tensor) -> list[Tensor]:
+    step.scope.library.budget.spend(_PHILOX_NODES)
     first, second = (take(seed, i).cast(np.uint64) for i in range(2))
     words = _philox(index(_SCRAMBLING_KEY).cast(np.uint64), first, second)
     return [vector([_whole(*words[:2])], np.uint64), vector([0, _whole(*words[2:])], np.uint64), _algorithm(step)]
@@ -96,7 +106,7 @@ def _normal(words: Sequence[Tensor], dtype: np.dtype[Any]) -> list[Tensor]:
     for first, second in zip(uniform[::2], uniform[1::2]):
         radius = apply("sqrt", -2 * apply("log", apply("maximum", first, 1e-7)))
         angle = (second.cast(np.float64) * (2 * np.pi)).cast(second.dtype)
-        samples += [(apply(wave, angle) * radius).cast(dtype) for wave in ("sin", "cos")]
+        samples += [apply(wave, angle) * radius for wave in ("sin", "cos")]
     return samples
 
 
@@ -110,29 +120,38 @@ def _integers(words: Sequence[Tensor], dtype: np.dtype[Any], bounds: Sequence[Te
     return [bitcast(sample % span, dtype.name) + low for sample in samples]
 
 
-@translates(
-    " ".join(
-        f"StatelessRandom{kind}{version}"
-        for kind in ("Uniform", "UniformInt", "UniformFullInt", "Normal")
-        for version in ("", "V2")
-    )
-)
+def _first_within_two(samples: Tensor, count: int) -> Tensor:
+    """The first `count` of each row's samples that a truncated normal keeps."""
+    rejected = index(apply("absolute", samples) >= 2)
+    kept = apply("take_along_axis", samples, cut(apply("argsort", rejected, axis=1), 1, 0, count), axis=1)
+    return checked(kept, apply("absolute", kept) < 2, "a truncated normal rejected too many draws")
+
+
+@translates(" ".join(f"Stateless{kind} Stateless{kind}V2" for kind in _DISTRIBUTIONS))
 def _stateless_draw(step: Step, shape: Tensor, *operands: Tensor) -> Tensor:
+    """Each block of Philox's output makes a group of four numbers, or of two wide ones."""
+    step.scope.library.budget.spend(_PHILOX_NODES)
     if step.op.endswith("V2"):
         key, counter, algorithm, *bounds = operands
     else:
         (key, counter, algorithm), bounds = _key_and_counter(step, operands[0]), list(operands[1:])
     if algorithm.known("an algorithm") not in (_PHILOX, _AUTOMATIC):
         raise Unsupported("an algorithm other than Philox")
-    dtype = step.dtype("dtype", "uint64" if "Full" in step.op else "float32")
-    sizes, per_block = to_sizes(shape), 2 if dtype.itemsize == 8 else 4
-    blocks: Size = to_size(-(-index(product(sizes)) // per_block))
-    low = take(counter, 0) + arange(blocks).cast(np.uint64)
+    dtype, truncated = step.dtype("dtype", "uint64" if "Full" in step.op else "float32"), "Truncated" in step.op
+    sizes, per_group = to_sizes(shape), 2 if dtype.itemsize == 8 else 4
+    count = product(sizes)
+    groups = to_size(-(-index(count) // per_group))
+    blocks = arange(groups)
+    if truncated:
+        blocks = expand(blocks * (per_group * _BLOCKS_PER_TRUNCATED), after=1) + arange(_ATTEMPTS // per_group)
+    low = take(counter, 0) + blocks.cast(np.uint64)
     words = _philox(take(key, 0), low, take(counter, 1) + (low < take(counter, 0)).cast(np.uint64))
     if "Int" in step.op:
         samples = _integers(words, dtype, bounds)
     else:
         samples = (_normal if "Normal" in step.op else _unit_interval)(words, dtype)
-    drawn = reshape(stack(samples, 1), [product([blocks, per_block])])
-    count = product(sizes)
+    drawn = stack(samples, blocks.rank)
+    if truncated:
+        drawn = _first_within_two(reshape(drawn, [groups, _ATTEMPTS]), per_group)
+    drawn = reshape(drawn.cast(dtype), [product([groups, per_group])])
     return reshape(cut(drawn, 0, 0, count) if isinstance(count, int) else take(drawn, arange(count)), sizes)

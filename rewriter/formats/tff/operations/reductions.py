@@ -1,13 +1,15 @@
 """Reductions and running totals, and the sums with which a gradient undoes broadcasting."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rewriter.formats.tff.execution import Step, expect, translates
+from rewriter.formats.tff.limits import Unsupported
 from rewriter.formats.tff.operations.arithmetic import is_float, truncated_quotient
-from rewriter.formats.tff.shaping import broadcast, concatenate, cut, product, with_size, zeros
+from rewriter.formats.tff.shaping import broadcast, concatenate, cut, measured, product, with_size, zeros
 from rewriter.formats.tff.tensors import Size, Tensor, apply, constant, index, to_sizes, where
 from rewriter.formats.tff.values import Stretched, Unranked, Value
 
@@ -68,14 +70,26 @@ def _sum(step: Step, x: Value, axes: Tensor | Stretched) -> Value:
     x, keepdims = expect(Tensor, x), step("keep_dims", False)
     if isinstance(axes, Tensor):
         return total(x, _axes(x, axes), keepdims)
-    summed = total(x, [axis for axis, size in enumerate(axes.sizes) if size == 1], keepdims=True)
+    first = axes.first_axis
+    summed = total(x, [axis for axis, size in enumerate(axes.sizes, first) if size == 1], keepdims=True)
     if any(map(_may_stretch, axes.sizes, axes.others)):
-        summed = apply("sum_like", summed, zeros(axes.sizes, np.bool_))
+        sizes = [*x.sizes[:first], *axes.sizes, *x.sizes[first + len(axes.sizes) :]]
+        summed = apply("sum_like", summed, measured(sizes) or zeros(sizes, np.bool_))
     return summed if keepdims else Unranked(summed)
 
 
 def _may_stretch(size: Size, other: Size) -> bool:
     return isinstance(size, Tensor) and other not in (1, size)
+
+
+@translates("Add AddV2", takes=[Stretched])
+def _add(step: Step, x: Tensor | Stretched, y: Tensor | Stretched) -> Value:
+    """The gradient of an einsum moves the stretched axes to where its ellipsis starts."""
+    if isinstance(y, Stretched) and isinstance(x, Tensor):
+        return replace(y, first_axis=y.first_axis + x.known("an axis"))
+    if expect(Tensor, x).dtype.kind == "U":
+        raise Unsupported("strings")
+    return expect(Tensor, x) + expect(Tensor, y)
 
 
 @translates("BroadcastGradientArgs", "r0 r1")

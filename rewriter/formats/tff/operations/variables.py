@@ -3,6 +3,7 @@
 import numpy as np
 
 from rewriter.formats.tff.execution import Step, expect, translates
+from rewriter.formats.tff.limits import Unsupported
 from rewriter.formats.tff.operations.gathering import gather, gather_at, scatter, scatter_at
 from rewriter.formats.tff.shaping import broadcast
 from rewriter.formats.tff.tensors import Tensor, constant, vector
@@ -12,7 +13,7 @@ from rewriter.formats.tff.values import Handle, Value
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
-def _read(step: Step, variable: Value) -> Tensor:
+def read(step: Step, variable: Value) -> Tensor:
     return expect(Tensor, step.scope.read(expect(Handle, variable)))
 
 
@@ -24,44 +25,47 @@ def _variable(step: Step) -> Handle:
 
 @translates("VarIsInitializedOp", takes=[Handle])
 def _is_initialized(step: Step, variable: Handle) -> Tensor:
+    if variable not in step.scope.cells and (step.scope.depth or variable in step.scope.ever_set):
+        raise Unsupported("a variable that may be unset")
     return constant(variable in step.scope.cells, np.bool_)
 
 
 @translates("ReadVariableOp", takes=[Handle])
 def _read_variable(step: Step, variable: Handle) -> Tensor:
-    return _read(step, variable)
+    return read(step, variable)
 
 
 @translates("VariableShape", takes=[Handle])
 def _variable_shape(step: Step, variable: Handle) -> Tensor:
-    return vector(_read(step, variable).sizes, step.dtype("out_type", "int32"))
+    return vector(read(step, variable).sizes, step.dtype("out_type", "int32"))
 
 
 @translates("AssignVariableOp AssignAddVariableOp AssignSubVariableOp", takes=[Handle])
 def _assign(step: Step, variable: Handle, value: Tensor) -> list[Value]:
     value = expect(Tensor, value)
     if step.op != "AssignVariableOp":
-        value = _read(step, variable) + value if "Add" in step.op else _read(step, variable) - value
+        value = read(step, variable) + value if "Add" in step.op else read(step, variable) - value
     step.scope.cells[expect(Handle, variable)] = value
+    step.scope.ever_set.add(variable)
     return []
 
 
 @translates("ResourceGather", takes=[Handle])
 def _gather(step: Step, variable: Handle, indices: Tensor) -> Tensor:
     batch_rank = step("batch_dims", 0)
-    return gather(_read(step, variable), indices, batch_rank + (indices.rank if batch_rank < 0 else 0), batch_rank)
+    return gather(read(step, variable), indices, batch_rank + (indices.rank if batch_rank < 0 else 0), batch_rank)
 
 
 @translates("ResourceGatherNd", takes=[Handle])
 def _gather_at(step: Step, variable: Handle, indices: Tensor) -> Tensor:
-    return gather_at(_read(step, variable), indices)
+    return gather_at(read(step, variable), indices)
 
 
 @translates(
     " ".join(f"ResourceScatter{kind}" for kind in ("Add", "Sub", "Update", "Max", "Min", "Mul")), takes=[Handle]
 )
 def _scatter(step: Step, variable: Handle, rows: Tensor, updates: Tensor) -> list[Value]:
-    kind, x = step.op.removeprefix("ResourceScatter").lower().replace("mul", "prod"), _read(step, variable)
+    kind, x = step.op.removeprefix("ResourceScatter").lower().replace("mul", "prod"), read(step, variable)
     updates = updates if updates.rank else broadcast(updates, [*rows.sizes, *x.sizes[1:]])
     step.scope.cells[variable] = scatter(kind, x, rows, updates)
     return []
@@ -70,5 +74,5 @@ def _scatter(step: Step, variable: Handle, rows: Tensor, updates: Tensor) -> lis
 @translates(" ".join(f"ResourceScatterNd{kind}" for kind in ("Add", "Sub", "Update", "Max", "Min")), takes=[Handle])
 def _scatter_at(step: Step, variable: Handle, indices: Tensor, updates: Tensor) -> list[Value]:
     kind = step.op.removeprefix("ResourceScatterNd").lower()
-    step.scope.cells[variable] = scatter_at(kind, _read(step, variable), indices, updates)
+    step.scope.cells[variable] = scatter_at(kind, read(step, variable), indices, updates)
     return []
