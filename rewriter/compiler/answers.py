@@ -23,7 +23,7 @@ def answers(extraction: Extraction, live: list[Node], source: Source) -> list[tu
     values = [*_folded(extraction, live, source), *_twins(extraction, live), *_idle_reports(live)]
     return [
         *((Sorted("Value", a), b if isinstance(b, str) else Sorted("Value", b)) for a, b in values),
-        *((Sorted("Axes", axes), text) for axes, text in _orders(extraction, source)),
+        *((Sorted("Axes", axes), text) for axes, text in _orders(extraction)),
     ]
 
 
@@ -76,15 +76,15 @@ def _spell(literal: Literal, source: Source) -> str:
     return f"(Constant {source.number(literal)})"
 
 
-def _orders(extraction: Extraction, source: Source) -> Iterator[tuple[EClass, str]]:
+def _orders(extraction: Extraction) -> Iterator[tuple[EClass, str]]:
     """Composes permutations."""
     orders, pending = dict(extraction.orders), extraction.snapshot.read("Then")
     while ready := [row for row in pending if row[2] not in orders and row[0] in orders and row[1] in orders]:
         for first, second, eclass in ready:
-            axes = orders[eclass] = tuple(orders[first][axis] for axis in orders[second])
-            yield eclass, f'(Order "{spell_shape(axes)}")'
-            if list(axes) == sorted(axes):
-                yield eclass, "(Unchanged)"
+            before, after = orders[first], orders[second]
+            axes = tuple(before[axis] for axis in after) if before and after else before or after
+            orders[eclass] = () if list(axes) == sorted(axes) else axes
+            yield eclass, f'(Order "{spell_shape(axes)}")' if orders[eclass] else "(Unchanged)"
 
 
 def _twins(extraction: Extraction, live: list[Node]) -> Iterator[tuple[EClass, EClass]]:

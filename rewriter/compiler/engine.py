@@ -1,18 +1,17 @@
 """One run of egglog: loading facts, the schedule, the budget, and reading the tables back."""
 
+import os
 import tempfile
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from rewriter.compiler.config import Config
-from rewriter.compiler.native import bindings, new_egraph, parse
+from rewriter.compiler.native import bindings, can_free, new_egraph, parse, put_aside, spare
 from rewriter.compiler.rulebook import Rule, read_rules, schema, shipped_rules
 from rewriter.compiler.snapshot import Snapshot
 from rewriter.language.limits import MAX_NODES, MAX_ROUNDS, LimitError
@@ -63,12 +62,17 @@ class Engine:
     def load(self, facts: Mapping[str, list[tuple[Any, ...]]]) -> None:
         """Adds rows of integers and plain strings. Tables load twenty times faster than text."""
         egg = bindings()
-        with tempfile.TemporaryDirectory(prefix="rewriter-") as folder:
-            for relation, rows in facts.items():
-                line = "\t".join(["%s"] * len(rows[0])) + "\n"
-                path = Path(folder, relation)
-                path.write_bytes("".join([line % row for row in rows]).encode())
-                self._egraph.run_program(egg.Input(egg.RustSpan(__name__, 0, 0), relation, str(path)))
+        descriptor, path = tempfile.mkstemp(prefix="rewriter-")
+        try:
+            with open(descriptor, "wb") as file:
+                for relation, rows in facts.items():
+                    line = "\t".join(["%s"] * len(rows[0])) + "\n"
+                    file.seek(0)
+                    file.write("".join([line % row for row in rows]).encode())
+                    file.truncate()
+                    self._egraph.run_program(egg.Input(egg.RustSpan(__name__, 0, 0), relation, path))
+        finally:
+            os.unlink(path)
 
     def perform(self, actions: Sequence[str]) -> None:
         """Runs actions, all in one round: on its own, each would rebuild the e-graph."""
@@ -135,8 +139,8 @@ class Engine:
 def engine_for(config: Config, statistics: Statistics) -> Iterator[Engine]:
     """Lends this thread's e-graph, and empties it afterwards: installing the rules takes longer than most programs."""
     user_rules = read_rules(config.rules, beside=shipped_rules()) if config.rules else ()
-    idle: dict[bool, Any] = vars(_threads).setdefault("idle", {})
-    egraph = idle.pop(config.optimize, None) or _installed(config.optimize)
+    key = f"optimize={config.optimize}"
+    egraph = spare(key) or _installed(config.optimize)
     engine = Engine(egraph, user_rules, statistics)
     _run(egraph, "(push)")
     try:
@@ -146,11 +150,9 @@ def engine_for(config: Config, statistics: Statistics) -> Iterator[Engine]:
     finally:
         # An e-graph must die on the thread that made it, so nothing that outlives this may refer to it.
         engine.release()
-        _run(egraph, "(pop)")
-        idle[config.optimize] = egraph
-
-
-_threads = threading.local()
+        if can_free():
+            _run(egraph, "(pop)")
+            put_aside(key, egraph)
 
 
 def _installed(optimize: bool) -> Any:

@@ -79,6 +79,8 @@ class Extraction:
             **{eclass: objects[number] for number, eclass in snapshot.read("Sequence")},
         }
         self.orders = {eclass: read_shape(text) for text, eclass in snapshot.read("Order")}
+        # The identities of all ranks are one class.
+        self.orders.update({eclass: () for _, eclass in snapshot.rows("Unchanged")})
         self._parameters = snapshot.mapping("Parameter")
         self._folds: dict[EClass, dict[EClass, list[EClass]]] = defaultdict(dict)
         self._choose(self._candidates())

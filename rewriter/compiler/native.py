@@ -1,7 +1,9 @@
 """egglog's native module, loaded without its Python package, which takes a second to import."""
 
+import ctypes
 import importlib.machinery
 import importlib.util
+import os
 import sys
 import threading
 from functools import cache
@@ -10,6 +12,7 @@ from typing import Any
 _NAME = "egglog.bindings"
 _loading = threading.Lock()
 _threads = threading.local()
+_forked = False
 
 
 @cache
@@ -31,12 +34,43 @@ def _load() -> Any:
 
 
 def new_egraph() -> Any:
-    egraph = bindings().EGraph
-    return egraph(no_decomp=True) if hasattr(egraph, "no_decomp") else egraph()
+    kind = bindings().EGraph
+    egraph = kind(no_decomp=True) if hasattr(kind, "no_decomp") else kind()
+    return egraph if can_free() else _immortal(egraph)
+
+
+def can_free() -> bool:
+    """egglog 13 frees an e-graph through a pool of threads, so in a forked child, which has none, it would hang."""
+    return not _forked or hasattr(bindings().EGraph, "no_decomp")
+
+
+def spare(key: str) -> Any | None:
+    """Takes the e-graph that this thread put aside under `key`. An e-graph belongs to the thread that made it."""
+    return vars(_threads).pop(key, None)
+
+
+def put_aside(key: str, egraph: Any) -> None:
+    vars(_threads)[key] = egraph
 
 
 def parse(text: str) -> list[Any]:
-    """egglog's commands, as data. Its parser belongs to an e-graph, and an e-graph to one thread."""
-    if not hasattr(_threads, "parser"):
-        _threads.parser = new_egraph()
-    return list(_threads.parser.parse_program(text))
+    """egglog's commands, as data."""
+    parser = spare("parser") or new_egraph()
+    put_aside("parser", parser)
+    return list(parser.parse_program(text))
+
+
+def _immortal(egraph: Any) -> Any:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(egraph))
+    return egraph
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = _NAME in sys.modules
+    for egraph in vars(_threads).values():
+        _immortal(egraph)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

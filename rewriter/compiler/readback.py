@@ -68,6 +68,8 @@ def select(term: Term, path: Path) -> Term:
 
 def operation(node: Node, operands: Sequence[Term]) -> Operation:
     name, attributes = _signature(node)
+    if name == "transpose" and isinstance(operand := operands[0].type_signature, TensorType):
+        attributes["axes"] = attributes["axes"] or tuple(range(len(operand.shape)))
     try:
         return Operation(name, *operands, **attributes)
     except TypeError:

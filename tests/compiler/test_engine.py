@@ -157,3 +157,27 @@ def test_import_is_light_and_the_form_is_the_same_in_every_process(request):
         return subprocess.check_output(command, env={**os.environ, "PYTHONHASHSEED": seed}, cwd=request.config.rootpath)
 
     assert printed("1") == printed("2")
+
+
+FORKING = """
+import os, signal, sys, rewriter as rw
+from benchmarks.programs import aggregations
+rw.compile(aggregations(2))
+if not os.fork():
+    signal.alarm(60)
+    assert [len(rw.compile(aggregations(n)).stages) for n in (2, 3)] == [1, 1]
+else:
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_compiles_and_exits(request):
+    assert subprocess.run([sys.executable, "-c", FORKING], cwd=request.config.rootpath).returncode == 0
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_idle_transpositions_of_two_ranks_stay_apart(optimize):
+    twice = "transpose(transpose(transpose(x[1],axes=[0,1]),axes=[1,0]),axes=[0,1])"
+    term = rw.parse(f"(x:<int32[2],int32[1,2]> -> <transpose(x[0],axes=[0]),{twice}>)")
+    np.testing.assert_equal(rw.compile(term, rw.Config(optimize=optimize))([1, 2], [[3, 4]]), ([1, 2], [[3], [4]]))
