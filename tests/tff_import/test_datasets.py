@@ -1,4 +1,4 @@
-"""Datasets against Python's lists. Each is read by a reduction and by an iterator, from a sequence and from a tensor."""
+"""Datasets against Python's lists. Each is reduced and iterated, from a sequence and from a tensor."""
 
 import itertools
 

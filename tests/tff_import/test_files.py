@@ -234,6 +234,13 @@ def nested_loops(g):
     return g.PartitionedCall(0.0, f=body)
 
 
+def doubling_pipeline(g):
+    dataset = g.TensorDataset(1.0)
+    for _ in range(40):
+        dataset = g.ConcatenateDataset(dataset, dataset)
+    return g.ReduceDataset(dataset, 0.0, f=g.function(2, lambda g, a, x: g.AddV2(a, x)), Tstate=[np.float32])
+
+
 def long_pipeline(g):
     dataset = g.TensorDataset(1.0)
     for _ in range(2000):
@@ -249,6 +256,7 @@ def long_pipeline(g):
         (lambda: nested_calls(40, 2), "nodes"),
         (lambda: nested_calls(limits.MAX_CALL_DEPTH, 1), "nest more than"),
         (lambda: nullary(nested_loops), "nodes"),
+        (lambda: nullary(doubling_pipeline), "nodes"),
         (lambda: nullary(long_pipeline), "nest too deep"),
         (lambda: constant([2**20, 2**20], float32=[1]), "elements"),
         (lambda: constant([2**30], float32=[1, 2]), "constants unpack"),

@@ -21,6 +21,8 @@ from rewriter.language.types import SequenceType
 
 _ANY = get_args(Value)
 _ENDLESS = 2**61
+# A dataset that is used twice is translated twice, so each lookup counts against the file's limit.
+_NODES_PER_LOOKUP = 32
 
 
 def has_sequence(dataset: Dataset) -> bool:
@@ -33,7 +35,7 @@ def _length(dataset: Value) -> Tensor:
 
 
 def _at(scope: Scope, dataset: Dataset, place: Tensor) -> list[Value]:
-    scope.library.budget.spend()
+    scope.library.budget.spend(_NODES_PER_LOOKUP)
     item = call_intrinsic("sequence_at", dataset.source, place.term) if has_sequence(dataset) else place.term
     return dataset.element(scope, item)
 
