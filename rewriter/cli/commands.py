@@ -27,7 +27,13 @@ def run(options: Namespace) -> None:
     if options.rules or options.no_optimize:
         comp = rw.compile(comp, _config(options))
     with redirect_stdout(sys.stderr), _runtime(options.dask):
-        result = comp(*arguments, num_clients=options.num_clients)
+        try:
+            result = comp(*arguments, num_clients=options.num_clients)
+        except TypeError as error:
+            # A wrong argument is blamed on the line that made the call, which here is not the user's.
+            if str(error).startswith(f"in a call of {comp.name},"):
+                error.args = (str(error).partition('\n  File "')[0],)
+            raise
     ids = None if table is None else table.ids
     if options.json:
         print(as_json(result, comp.type_signature.result, ids))

@@ -53,7 +53,7 @@ def _text(value: Any) -> str:
         return np.array2string(value, 100, separator=", ", formatter={"all": _cell})
     if not value:
         return "[]"
-    fields = value if isinstance(value, Mapping) else dict(enumerate(value))
+    fields = value if isinstance(value, Mapping) else {f"[{i}]": item for i, item in enumerate(value)}
     if isinstance(value, Mapping) and _are_columns(list(value.values())):
         columns = [[_cell(name), *map(_cell, vector)] for name, vector in fields.items()]
         widths = [max(map(len, column)) for column in columns]

@@ -156,6 +156,13 @@ def test_explain_writes_its_page(command):
     assert Path("plan.html").read_text("utf-8").count("<svg") == 2
 
 
+def test_export_writes_a_folder(command):
+    Path("double.txt").write_text("(x:float32 -> add(x,x))")
+    command("export", "double.txt", "--onnx", "out")
+    assert sorted(path.name for path in Path("out").iterdir()) == ["manifest.json", "section.onnx"]
+    assert "new or empty" in command("export", "double.txt", "--onnx", "out", status=1).err
+
+
 def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
@@ -215,7 +222,7 @@ def test_errors_name_their_cause_with_no_traceback(command, message):
     assert message in err.partition("rewriter: error: ")[2]
     assert not out
     assert "Traceback" not in err
-    assert err.count('File "') <= 1
+    assert err.count('File "') == (ERRORS[message][1] in ("raises.py:f", "branches.py:f"))
     assert str(Path(rw.__file__).parent) not in err
 
 

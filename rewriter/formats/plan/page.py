@@ -14,8 +14,9 @@ body { max-width: 1500px; margin: 0 auto; padding: 8px 24px 40px }
 h1 { margin-bottom: 4px } h1, code { overflow-wrap: anywhere } h2 { font-size: 18px; margin: 24px 0 8px }
 code, pre, svg text { font-family: ui-monospace, Menlo, Consolas, monospace }
 code, pre { font-size: 12px } pre { margin: 0 }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 460px), 1fr)); gap: 0 24px }
-.pair > * { min-width: 0 } .panel { overflow: auto; padding: 12px; border: 1px solid #d5dae3; border-radius: 6px }
+.pair { display: flex; flex-wrap: wrap; gap: 0 24px } .pair > * { flex: auto; min-width: 0 }
+.pair.texts > * { flex-basis: 460px }
+.panel { overflow: auto; padding: 12px; border: 1px solid #d5dae3; border-radius: 6px }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 0 3px 32px; text-align: right; border-bottom: 1px solid #e4e8ee }
 th:first-child, td:first-child { padding-left: 0; text-align: left }
@@ -64,7 +65,7 @@ def page(source: Program, result: Program, parameter_name: str, costs: Rows, rul
 <h2>Rules that fired</h2>
 <p>{escape(summary)}</p>
 <ul class="rules">{counts}</ul>
-<div class="pair">
+<div class="pair texts">
 {panel("Source", f"<pre>{escape(str(source))}</pre>")}
 {panel("Canonical form", f"<pre>{escape(str(result))}</pre>")}
 </div>
