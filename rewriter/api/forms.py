@@ -133,7 +133,7 @@ def get_map_reduce_form_for_computation(comp: Program | Term, config: Config | N
     program = to_computation(comp)
     *sections, update = forms.map_reduce_sections(forms.round_plan(program.term, config or Config()))
     results = StructType(members(program.type_signature.result).parts)
-    return MapReduceForm(program.type_signature, *map(Computation, sections), _returning(update, results))
+    return MapReduceForm(program.type_signature, *[*map(Computation, sections), _returning(update, results)])
 
 
 def get_distribute_aggregate_form_for_computation(
@@ -145,7 +145,7 @@ def get_distribute_aggregate_form_for_computation(
     assert isinstance(result, StructType)
     # A dict would unpack to its keys, and callers unpack this to the state and the output.
     pair = StructType(result.items())
-    return DistributeAggregateForm(form.type_signature, *map(Computation, parts), _returning(server_result, pair))
+    return DistributeAggregateForm(form.type_signature, *[*map(Computation, parts), _returning(server_result, pair)])
 
 
 def get_broadcast_form_for_computation(comp: Program | Term, config: Config | None = None) -> BroadcastForm:

@@ -57,7 +57,7 @@ def _evaluate(node: Node, constants: list[Literal | None]) -> Literal | None:
     if node.kind not in OPERATIONS or len(operands) < len(constants):
         return None
     term = operation(node, operands)
-    shapes: list[Any] = [each.type_signature.shape for each in (term, *operands)]
+    shapes: list[Any] = [term.type_signature.shape, *(operand.value.shape for operand in operands)]
     if any(None in shape or math.prod(shape) > MAX_FOLDED for shape in shapes):
         return None
     try:

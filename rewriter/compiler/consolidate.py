@@ -41,8 +41,9 @@ def _as_function(term: Term) -> Lambda:
         return term
     if len(term.free) > 1:
         raise _refusal(f"a value may have at most one unbound reference, and this has {free_names(term)}", term)
-    unbound = next(iter(term.free), None)
-    return Lambda(unbound and unbound.name, unbound and unbound.type_signature, term)
+    for unbound in term.free:
+        return Lambda(unbound.name, unbound.type_signature, term)
+    return Lambda(None, None, term)
 
 
 def _check_intrinsics(everything: list[Term]) -> None:

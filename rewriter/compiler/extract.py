@@ -140,7 +140,7 @@ class Extraction:
                     yield "Held", (fold, side, state), 4 + side, [], recurrence[side], False
 
     def _decode(self, table: str, sorts: list[str], columns: tuple[EClass, ...]) -> tuple[str, Any, int] | None:
-        readers = {**self.snapshot.readers, "Type": self._leaf_types.get, "Axes": self.orders.get}
+        readers: dict[str, Any] = {**self.snapshot.readers, "Type": self._leaf_types.get, "Axes": self.orders.get}
         data = [readers[sort](column) for sort, column in zip(sorts, columns)]
         if any(each is None for each in data):
             return None

@@ -8,7 +8,7 @@ from typing import Any
 from rewriter.compiler.aggregator import Aggregator, carried_by, packed, paths_in
 from rewriter.compiler.extract import OPERATIONS, Node
 from rewriter.compiler.plan import SECURE_SUMS, Plan, join_pieces
-from rewriter.compiler.readback import Output, Path, Typed, nodes_of, section, select
+from rewriter.compiler.readback import Output, Path, Typed, abstract, nodes_of, section, select
 from rewriter.language.terms import Call, Lambda, Reference, Section, Selection, Struct, Term, call_intrinsic
 from rewriter.language.traversal import postorder
 from rewriter.language.types import CLIENTS, SERVER, FederatedType, StructType, Type
@@ -46,8 +46,8 @@ class Layout:
         self._returned: dict[Any, Term] = {}
         self._sources: dict[Node, tuple[Term, Path]] = {}
         self._request_outputs()
-        for venue in (_SERVER, _CLIENTS):
-            self._carry_work(venue)
+        self._carry_work(_SERVER)
+        self._carry_work(_CLIENTS)
         self.stages = tuple(self._exchange(number) for number in range(1, len(plan.exchanges) + 1))
         for venue, number in sorted(self._outputs, key=lambda key: key[1]):
             self._run(venue, number)
@@ -134,7 +134,7 @@ class Layout:
         terms, paths = self._gather(output, venue, {})
         if venue is None:
             argument = Struct(terms) if len(terms) > 1 else terms[0] if terms else None
-            result: Term = Call(section(argument and argument.type_signature, paths, output), argument)
+            result: Term = Call(section(argument.type_signature if argument else None, paths, output), argument)
         else:
             map_, zip_, bring = venue
             terms = [x if x.type_signature.has_placement else call_intrinsic(bring, x) for x in terms or [Struct([])]]
@@ -176,12 +176,12 @@ class Layout:
         own = Reference("x", parameter) if parameter else Struct([])
         argument = Struct([own, terms[0] if len(terms) == 1 else Struct(terms)])
         paths = {node: (side, *path) for side, each in enumerate([paths, outside]) for node, path in each.items()}
-        return Lambda(parameter and "x", parameter, Call(section(argument.type_signature, paths, output), argument))
+        return abstract("x", parameter, Call(section(argument.type_signature, paths, output), argument))
 
     def _function(self) -> Term:
         signature = self._plan.signature
         results = (self._returned["result", index] for index in range(len(self._plan.outputs)))
-        return Lambda(signature.parameter and "arg", signature.parameter, join_pieces(signature.result, results))
+        return abstract("arg", signature.parameter, join_pieces(signature.result, results))
 
 
 def only_section(plan: Plan, parameter: Type | None, result: Type) -> Section:

@@ -42,7 +42,7 @@ class Plan:
         parameter = self.signature.parameter
         self.inputs = list(pieces(parameter)) if parameter else []
         references = [Reference(f"input{i}", type_) for i, (_, type_) in enumerate(self.inputs)]
-        result = Call(function, parameter and join_pieces(parameter, iter(references)))
+        result = Call(function, join_pieces(parameter, iter(references)) if parameter else None)
         leaves = [_leaves(result, path) for path, _ in pieces(self.signature.result)]
         source = Source([leaf for piece in leaves for leaf in piece], references)
         self.has_unknown_shapes = source.has_unknown_shapes
@@ -75,6 +75,8 @@ class Plan:
 
     def _stages(self) -> dict[Node, int]:
         """For each node, the last exchange that it needs, or 0."""
+        if not any(node.kind in ("Cross", "Select") for node in self.live):
+            return dict.fromkeys(self.live, 0)
         equations = defaultdict(list)
         for node in self.live:
             if node.kind == "State":

@@ -51,7 +51,11 @@ def section(parameter: Type | None, paths: Mapping[Node, Path], output: Output) 
         unfolded = _unfold(whole := values[part])
         return cast(Term, whole if isinstance(unfolded, tuple) else unfolded)
 
-    return Section(Lambda(parameter and argument.name, parameter, build(output)))
+    return Section(abstract(argument.name, parameter, build(output)))
+
+
+def abstract(name: str, parameter: Type | None, body: Term) -> Lambda:
+    return Lambda(name if parameter else None, parameter, body)
 
 
 def nodes_of(output: Output) -> list[Node]:
@@ -119,7 +123,7 @@ def _read(roots: list[Node], given: Mapping[Node, Term]) -> dict[Node, Tree]:
             values[node] = Reference(f"x{levels[node.data[0]]}", functions[node.data[0]].parameter)
         elif kind == "Kept":
             parameter, result = node.data[0].parameter, assemble(node.data[0].result, iter(_leaves(operands)))
-            values[node] = Lambda(parameter and f"x{levels[node.eclass]}", parameter, result)
+            values[node] = abstract(f"x{levels[node.eclass]}", parameter, result)
         else:
             assert kind == "Primitive", kind
             parameter = node.data[1].type_signature.parameter
