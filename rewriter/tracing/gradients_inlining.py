@@ -31,6 +31,7 @@ from rewriter.language.terms import (
 )
 from rewriter.language.traversal import Recursion, trampoline
 from rewriter.language.types import FunctionType, StructType, TensorType, Type, leaves
+from rewriter.tracing.gradients_builder import TermBuilder
 
 _GENERIC = {"generic_plus": "add", "generic_multiply": "multiply", "generic_divide": "divide"}
 _INDEX = TensorType(np.int64)
@@ -79,6 +80,7 @@ class Inliner:
     def __init__(self, function: Lambda) -> None:
         taken = {reference.name for reference in function.free}
         self._names = (name for i in itertools.count() if (name := f"v{i}") not in taken)
+        self.b = TermBuilder()
         self._top = _Binding(None, None, None)
         self._recording: set[Term] = set()
         self.parameter = self.fresh(function.parameter_type)
@@ -130,6 +132,8 @@ class Inliner:
                 value = operands
             case Selection():
                 value = select(operands[0], term.index)
+            case Operation(attributes=[("axis", int(axis))]) if term.op.name == "dimension":
+                value = self.b.size(self.b.symbol(operands[0]), axis).handle
             case Operation():
                 value = term.with_children(operands)
             case Call():

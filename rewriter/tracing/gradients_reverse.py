@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, MutableMapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from rewriter.language.intrinsics import row_type
 from rewriter.language.terms import (
     Call,
     Foreign,
     Lambda,
-    Literal,
     Operation,
     Reference,
     Struct,
@@ -21,8 +20,7 @@ from rewriter.language.terms import (
 )
 from rewriter.language.traversal import Recursion, postorder, trampoline
 from rewriter.language.types import StructType, TensorType, leaves
-from rewriter.ops import Array, Attribute
-from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.builders import Symbol
 from rewriter.tracing.gradients_inlining import Inliner, flatten, select, unflatten, uri_of
 
 _Cotangents: TypeAlias = dict[Term, Symbol]
@@ -30,39 +28,28 @@ _Cotangents: TypeAlias = dict[Term, Symbol]
 _Outside: TypeAlias = ChainMap[Term, bool]
 
 
-class _TermBuilder(Builder):
-    def symbol(self, term: Term) -> Symbol:
-        assert isinstance(term.type_signature, TensorType)
-        return Symbol(self, term, *term.type_signature.spec)
-
-    def _operation(self, name: str, operands: list[Symbol], attributes: dict[str, Attribute]) -> Symbol:
-        return self.symbol(Operation(name, *[x.handle for x in operands], **attributes))
-
-    def _literal(self, value: Array) -> Symbol:
-        return self.symbol(Literal(value))
-
-
-_b = _TermBuilder()
-
-
 def gradient(function: Inliner, loss: Term) -> Term:
     """The gradient of `loss`, a float scalar in the function's body, with respect to the function's parameter."""
     sources = flatten(function.parameter)
-    seed = _b.constant(1, _b.symbol(loss).dtype)
-    found = trampoline(_Reverse(function).region([(loss, seed)], ChainMap(dict.fromkeys(sources, True))))
-    return unflatten(function.parameter.type_signature, iter(_or_zeros(found, sources)))
+    reverse, seed = _Reverse(function), function.b.constant(1, function.b.symbol(loss).dtype)
+    found = trampoline(reverse.region([(loss, seed)], ChainMap(dict.fromkeys(sources, True))))
+    return unflatten(function.parameter.type_signature, iter(reverse.or_zeros(found, sources)))
 
 
 class _Reverse:
     def __init__(self, function: Inliner) -> None:
         self._function = function
 
+    def or_zeros(self, cotangents: _Cotangents, terms: Iterable[Term]) -> list[Term]:
+        b = self._function.b
+        return [(cotangents.get(term) or b.zeros_like(b.symbol(term))).handle for term in terms]
+
     def region(self, seeds: list[tuple[Term, Symbol]], outside: _Outside) -> Recursion[_Cotangents]:
         """Carries cotangents back through one body, as far as the terms that are computed outside it.
 
         What only a branch or a loop uses is differentiated inside that, so that it runs only if the original does.
         """
-        roots = [term for term, _ in seeds]
+        b, roots = self._function.b, [term for term, _ in seeds]
         variables = frozenset().union(*(term.free for term, varies in outside.items() if varies))
 
         def known(term: Term) -> bool:
@@ -74,14 +61,14 @@ class _Reverse:
             smooth = _holds_floats(term) and not (isinstance(term, Operation) and term.op.derivative is None)
             varies[term] = outside.get(term, False) if known(term) else smooth and any(map(varies.get, term.children))
         certain = postorder(roots, lambda term: () if known(term) else _surely_needs(term))
-        here = outside.new_child({term: varies[term] for term in certain})
+        here = outside.new_child({term: varies[term] for term in certain if term in varies})
 
         shares: MutableMapping[Term, list[Symbol]] = defaultdict(list)
 
         def give(cotangents: Iterable[tuple[Term, Symbol | None]]) -> None:
             for term, cotangent in cotangents:
                 if cotangent is not None and (varies.get(term) or outside.get(term)):
-                    shares[term].append(_as_known(cotangent, term))
+                    shares[term].append(self._as_known(cotangent, term))
 
         give(seeds)
         for term in reversed(order):
@@ -89,18 +76,14 @@ class _Reverse:
                 continue
             if isinstance(term, Operation) and term in shares:
                 assert term.op.derivative is not None
-                operands = map(_b.symbol, (term, *term.children))
-                give(
-                    zip(
-                        term.children,
-                        term.op.derivative(_b, _total(shares.pop(term)), *operands, **dict(term.attributes)),
-                    )
-                )
+                operands = map(b.symbol, (term, *term.children))
+                found = term.op.derivative(b, b.total(shares.pop(term)), *operands, **dict(term.attributes))
+                give(zip(term.children, found))
             elif isinstance(term, Call):
-                results = {leaf: _total(shares.pop(leaf)) for leaf in flatten(term) if leaf in shares}
+                results = {leaf: b.total(shares.pop(leaf)) for leaf in flatten(term) if leaf in shares}
                 if results:
                     give((yield self._call(term, results, here)))
-        return {term: _total(parts) for term, parts in shares.items()}
+        return {term: b.total(parts) for term, parts in shares.items()}
 
     def _call(self, call: Call, results: _Cotangents, outside: _Outside) -> Recursion[list[tuple[Term, Symbol]]]:
         match uri_of(call):
@@ -126,15 +109,15 @@ class _Reverse:
         for branch in branches:
             found.append((yield self.region(_seeds(call, branch.children[0], results), outside)))
         used = list({**found[0], **found[1]})
-        backward = [Lambda(None, None, Struct(_or_zeros(each, used))) for each in found]
-        return list(zip(used, map(_b.symbol, flatten(call_intrinsic("cond", predicate, *backward)))))
+        backward = [Lambda(None, None, Struct(self.or_zeros(each, used))) for each in found]
+        return list(zip(used, map(self._function.b.symbol, flatten(call_intrinsic("cond", predicate, *backward)))))
 
     def _scan(self, call: Call, results: _Cotangents, outside: _Outside) -> Recursion[list[tuple[Term, Symbol]]]:
         """Scans the recorded carries backwards, redoing each step and then reversing it.
 
         The new carry holds the cotangent of the old one, and running totals for what the step reads from outside.
         """
-        xs, init, step = intrinsic_operands(call)
+        b, (xs, init, step) = self._function.b, intrinsic_operands(call)
         assert isinstance(step, Lambda) and step.parameter_name is not None
         if not all(isinstance(leaf, TensorType) for leaf in leaves(init.type_signature)):
             raise TypeError(
@@ -158,29 +141,41 @@ class _Reverse:
             live = needed
             produced = [*(nexts[carry] for carry in live), *(output for _, output in outputs)]
             given = self._function.fresh(StructType([*(carry.type_signature for carry in live), *output_rows]))
-            found = yield self.region(list(zip(produced, map(_b.symbol, flatten(given)))), inside)
+            found = yield self.region(list(zip(produced, map(b.symbol, flatten(given)))), inside)
             needed = [carry for carry in carries if carry in live or carry in found]
         assert live is not None
         scanned = [row for row in rows if row in found]
         captured = [term for term in found if pair not in term.free]
 
         history = select(select(self._function.recording(call), 1), 1)
-        sequence = _flipped(Struct([Struct([history, xs]), Struct([results[stack].handle for stack, _ in outputs])]))
-        start = Struct([*_or_zeros(results, [finals[carry] for carry in live]), *_or_zeros({}, captured)])
+        sequence = self._flipped(
+            Struct([Struct([history, xs]), Struct([results[stack].handle for stack, _ in outputs])])
+        )
+        start = Struct([*self.or_zeros(results, [finals[carry] for carry in live]), *self.or_zeros({}, captured)])
         state = StructType([term.type_signature for term in (*live, *captured)])
         row = StructType([pair.type_signature, StructType(output_rows)])
         now = self._function.fresh(StructType([state, row]))
         before = flatten(select(now, 0))
-        totals = [_total([_b.symbol(total), found[term]]).handle for total, term in zip(before[len(live) :], captured)]
-        body: Term = Struct([Struct([*_or_zeros(found, live), *totals]), Struct(_or_zeros(found, scanned))])
+        totals = [b.total([b.symbol(total), found[term]]).handle for total, term in zip(before[len(live) :], captured)]
+        body: Term = Struct([Struct([*self.or_zeros(found, live), *totals]), Struct(self.or_zeros(found, scanned))])
         body = _let(given, Struct([*before[: len(live)], *flatten(select(select(now, 1), 1))]), body)
         body = _let(pair, select(select(now, 1), 0), body)
         backward = call_intrinsic("scan", sequence, start, Lambda(now.name, now.type_signature, body))
 
-        ends = zip([*(starts[carry] for carry in live), *captured], map(_b.symbol, flatten(select(backward, 0))))
-        stacks = zip((rows[row] for row in scanned), map(_b.symbol, flatten(_flipped(select(backward, 1)))))
+        ends = zip([*(starts[carry] for carry in live), *captured], map(b.symbol, flatten(select(backward, 0))))
+        stacks = zip((rows[row] for row in scanned), map(b.symbol, flatten(self._flipped(select(backward, 1)))))
         # After no steps, a stack of rows does not know their sizes.
-        return [*ends, *((x, _b.reshape_like(g, _b.symbol(x)) if None in g.shape[1:] else g) for x, g in stacks)]
+        return [*ends, *((x, b.reshape_like(g, b.symbol(x)) if None in g.shape[1:] else g) for x, g in stacks)]
+
+    def _as_known(self, cotangent: Symbol, term: Term) -> Symbol:
+        """The cotangent, with every size that is known of the term."""
+        b = self._function.b
+        shape = tuple(size if own is None else own for own, size in zip(cotangent.shape, b.symbol(term).shape))
+        return cotangent if shape == cotangent.shape else b.ensure_shape(cotangent, shape=shape)
+
+    def _flipped(self, stacks: Term) -> Term:
+        b = self._function.b
+        return unflatten(stacks.type_signature, (b.flip(b.symbol(x), 0).handle for x in flatten(stacks)))
 
 
 def _holds_floats(term: Term) -> bool:
@@ -194,7 +189,7 @@ def _surely_needs(term: Term) -> Iterable[Term]:
     if not (isinstance(term, Call) and uri_of(term) == "scan"):
         return term.children
     xs, _, step = intrinsic_operands(term)
-    if not any(_b.symbol(x).shape[0] for x in flatten(xs)):
+    if not any(isinstance(x, TensorType) and x.shape[0] for x in leaves(xs.type_signature)):
         return term.children
     body = postorder(
         step.children, lambda part: () if isinstance(part, Lambda) or part.free <= step.free else part.children
@@ -204,41 +199,6 @@ def _surely_needs(term: Term) -> Iterable[Term]:
 
 def _seeds(call: Term, body: Term, results: _Cotangents) -> list[tuple[Term, Symbol]]:
     return [(inner, results[outer]) for outer, inner in zip(flatten(call), flatten(body)) if outer in results]
-
-
-def _or_zeros(cotangents: _Cotangents, terms: Iterable[Term]) -> list[Term]:
-    return [(cotangents.get(term) or _b.zeros_like(_b.symbol(term))).handle for term in terms]
-
-
-def _as_known(cotangent: Symbol, term: Term) -> Symbol:
-    """The cotangent, with every size that is known of the term."""
-    shape = tuple(size if own is None else own for own, size in zip(cotangent.shape, _b.symbol(term).shape))
-    return cotangent if shape == cotangent.shape else _b.ensure_shape(cotangent, shape=shape)
-
-
-def _scatters_onto_zeros(term: Any) -> bool:
-    if not (isinstance(term, Operation) and term.op.name.startswith("scatter_add")):
-        return False
-    base = term.children[0]
-    spread = base.children[0] if isinstance(base, Operation) and base.op.name.startswith("broadcast") else None
-    return isinstance(spread, Literal) and not spread.value.any()
-
-
-def _total(shares: list[Symbol]) -> Symbol:
-    """Adds up the shares of one cotangent. One that is sparse is scattered straight onto the others."""
-    total, *others = sorted(shares, key=lambda share: _scatters_onto_zeros(share.handle))
-    for share in others:
-        sparse = _scatters_onto_zeros(share.handle)
-        total = (
-            _b.symbol(share.handle.with_children([total.handle, *share.handle.children[1:]]))
-            if sparse
-            else total + share
-        )
-    return total
-
-
-def _flipped(stacks: Term) -> Term:
-    return unflatten(stacks.type_signature, (_b.flip(_b.symbol(x), 0).handle for x in flatten(stacks)))
 
 
 def _let(name: Reference, value: Term, body: Term) -> Term:
