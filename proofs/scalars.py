@@ -1,7 +1,8 @@
 """What each elementwise operation means to the solver, on one element.
 
     MACHINE   as the kernels compute: IEEE floats, and integers as bit-vectors that wrap
-    IDEAL     with no rounding and no overflow: floats are reals, and integers have no bounds
+    IDEAL     with no rounding and no overflow: every number is a real. An unknown integer is whole
+              only if that is asserted, since the solver does far better without
 
 What a table below leaves out is an uninterpreted function, of which the solver knows only that equal operands give
 equal results. So is the one case that differs between processors: which zero `maximum(0.0, -0.0)` returns, and its
@@ -123,7 +124,7 @@ class _Machine(Reading):
 
 class _Ideal(Reading):
     def sort(self, dtype: DType) -> Expr:
-        return z3.RealSort() if dtype.kind == "f" else z3.IntSort() if dtype.kind in "iu" else _boolean_sort(dtype)
+        return z3.RealSort() if dtype.kind in "iuf" else _boolean_sort(dtype)
 
     def constant(self, value: Any) -> Expr:
         if value.dtype.kind != "f":
@@ -135,9 +136,10 @@ class _Ideal(Reading):
     def to_numpy(self, constant: Expr, dtype: DType) -> Any:
         if dtype.kind == "b":
             return np.bool_(z3.is_true(constant))
+        number = (constant.approx(20) if z3.is_algebraic_value(constant) else constant).as_fraction()
         if dtype.kind != "f":
-            return dtype.type(min(max(constant.as_long(), np.iinfo(dtype).min), np.iinfo(dtype).max))
-        return dtype.type((constant.approx(20) if z3.is_algebraic_value(constant) else constant).as_fraction())
+            number = min(max(round(number), np.iinfo(dtype).min), np.iinfo(dtype).max)
+        return dtype.type(number)
 
     def undefined(self, name: str, dtype: DType, /, *operands: Expr) -> Expr:
         """Also where the kernel would give NaN or an infinity."""
@@ -155,9 +157,7 @@ class _Ideal(Reading):
             return z3.If(x, self.constant(target.type(1)), self.constant(target.type(0)))
         if target.kind == "b":
             return x != 0
-        if (source.kind == "f") == (target.kind == "f"):
-            return x
-        return z3.ToReal(x) if target.kind == "f" else _truncate(x)
+        return _truncate(x) if source.kind == "f" and target.kind != "f" else x
 
 
 MACHINE: Reading = _Machine()
@@ -215,12 +215,11 @@ def _or_zero(divide: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Exp
 
 
 def _truncate(x: Expr) -> Expr:
-    return z3.If(x < 0, -z3.ToInt(-x), z3.ToInt(x))
+    return z3.If(x < 0, -_floor(-x), _floor(x))
 
 
-def _floor_quotient(a: Expr, b: Expr) -> Expr:
-    # The solver's quotient of unbounded integers rounds down only for a positive divisor.
-    return z3.If(b > 0, a / b, -a / -b)
+def _floor(x: Expr) -> Expr:
+    return z3.ToReal(z3.ToInt(x))
 
 
 def _ordered(less: Callable[[Expr, Expr], Expr]) -> Table:
@@ -342,8 +341,8 @@ _FLOAT: Table = {
 _INTEGER: Table = {
     **_WITH_SIGN,
     **_WHOLE,
-    "floor_divide": _or_zero(_floor_quotient),
-    "remainder": _or_zero(lambda a, b: a - b * _floor_quotient(a, b)),
+    "floor_divide": _or_zero(lambda a, b: _floor(a / b)),
+    "remainder": _or_zero(lambda a, b: a - b * _floor(a / b)),
 }
 
 _REAL: Table = {
@@ -351,9 +350,9 @@ _REAL: Table = {
     "divide": lambda a, b: a / b,
     "power": lambda x, n: z3.If(n == 2, x * x, z3.If(n == -1, 1 / x, _opaque("power", x.sort(), x, n))),
     "reciprocal": lambda x: 1 / x,
-    "floor": lambda x: z3.ToReal(z3.ToInt(x)),
-    "ceil": lambda x: -z3.ToReal(z3.ToInt(-x)),
-    "trunc": lambda x: z3.ToReal(_truncate(x)),
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "trunc": _truncate,
 }
 
 _REAL_DOMAINS: Table = {
