@@ -124,9 +124,10 @@ class Shard:
                 (self.num_clients, "an earlier pass found" if self.again else "num_clients is", self.num_clients)
             )
         if known and (fewest := min(known, key=itemgetter(0)))[0] != (most := max(known, key=itemgetter(0)))[0]:
+            larger = most[2] or ("more" if unfinished else most[0])
             raise ValueError(
-                f"the numbers of clients differ: {fewest[1]} {fewest[0]}, "
-                f"but {most[1]} {most[2] or ('more' if unfinished else most[0])}, so {self.name(fewest[0])} lacks a value"
+                f"the numbers of clients differ: {fewest[1]} {fewest[0]}, but {most[1]} {larger}, "
+                f"so {self.name(fewest[0])} lacks a value"
             )
 
     def rows(self) -> Iterator[tuple[Any, ...]]:

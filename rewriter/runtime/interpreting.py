@@ -1,6 +1,5 @@
 """Calls the interpreter on Python arguments."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from rewriter.language.program import Program
 from rewriter.language.types import FederatedType, FunctionType, StructType, Type
 from rewriter.runtime.arguments import at_call_site, bind, checked_count, parameter_name
 from rewriter.runtime.cohort import ClientArgument, check_total, split
-from rewriter.runtime.conversion import Mismatch, to_python, wrong
+from rewriter.runtime.conversion import Mismatch, copied, to_python, wrong
 from rewriter.runtime.interpreter import evaluate
 from rewriter.runtime.meanings import Clients, PerClient
 from rewriter.runtime.topology import Topology
@@ -59,17 +58,16 @@ class _Call:
                 for client, row in enumerate(shard.load().rows()):
                     positions.append((shard.index or 0, client))
                     for column, member in zip(members.values(), row):
-                        column.append(member)
+                        column.append(copied(member))
             check_total(len(positions), self.clients.number)
             self.clients = Clients(len(positions), self.clients.topology, self.clients.positions or positions)
 
         def filled(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(filled, value))
-            # Copies, since a foreign function might write to what it is given.
-            return (
-                PerClient(copy.deepcopy(members[value])) if isinstance(value, ClientArgument) else copy.deepcopy(value)
-            )
+            if isinstance(value, ClientArgument):
+                return PerClient(members[value])
+            return value if value is None or callable(value) else copied(value)
 
         return filled(bound)
 

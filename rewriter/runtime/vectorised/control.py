@@ -5,7 +5,6 @@ Each function takes a node, the code of its bodies, the number of lanes, and the
 
 from __future__ import annotations
 
-
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar

@@ -199,10 +199,11 @@ class Job:
         if self.settings.native is not None:
             return self.settings.native and self.pass_.native is not None, ahead
         work = size = 0
-        for window in windows if self.pass_.native_threshold else ():
+        threshold = self.pass_.native_threshold or 0
+        for window in windows if threshold else ():
             ahead.append(window)
             work, size = work + window.cost.work, size + window.size
-            if work >= self.pass_.native_threshold or size >= 2 * blocks.WINDOW_BYTES:
+            if work >= threshold or size >= 2 * blocks.WINDOW_BYTES:
                 return self.pass_.native is not None, ahead
         return False, ahead
 

@@ -270,10 +270,10 @@ def _reduction(index: int, step: Body, merge: Body) -> tuple[str, Value] | None:
 def _before_widening(name: str, term: Value) -> Value:
     """A sum of floats widens its terms itself, without a copy."""
     node = term.node
-    if name == "add" and node and node.kind == "operation" and node.detail.op.name == "cast":
-        if node.detail.type_signature.dtype == np.float64 and node.detail.children[0].type_signature.dtype.kind == "f":
-            return node.inputs[0]
-    return term
+    if not (name == "add" and node and node.kind == "operation" and node.detail.op.name == "cast"):
+        return term
+    source, target = node.detail.children[0].type_signature.dtype, node.detail.type_signature.dtype
+    return node.inputs[0] if source.kind == "f" and target == np.float64 and node.inputs[0].is_static else term
 
 
 def _needed(wanted: set[int], size: int, *bodies: Body) -> list[int]:

@@ -35,12 +35,19 @@ class Code:
         for value in routine.results:
             last_use.pop(value, None)
         self._steps: list[tuple[Callable[..., Any], list[int], Any, list[int]]] = []
+        self._operations: dict[int, Node] = {}
+        # Inputs are grouped by shape first, so only these can be ragged.
+        uneven: set[Value] = set()
         for step in routine.steps:
             node, operands = step.node, reads(step)
+            if node.kind != "operation" or node.detail.op.shape_from_values or not uneven.isdisjoint(operands):
+                uneven.update(value for value in node.outputs if not value.is_static)
             dying = [value for value in operands if last_use.get(value) is step]
             function: Callable[..., Any]
             if node.kind == "operation":
-                function, output = _operation(node, [x for x in dying if x in scratch]), find(node.outputs[0])
+                function = _operation(node, [x for x in dying if x in scratch], uneven.isdisjoint(operands))
+                output = find(node.outputs[0])
+                self._operations[output] = node
                 self._steps.append((function, list(map(find, operands)), output, list(map(find, dying))))
             else:
                 function = partial(CONTROL[node.kind], node, *[inner[each] for each in step.routines])
@@ -67,7 +74,10 @@ class Code:
         read = registers.__getitem__
         for function, operands, output, dying in self._steps:
             if type(output) is int:
-                registers[output] = function(*map(read, operands))
+                try:
+                    registers[output] = function(*map(read, operands))
+                except (ValueError, IndexError) as error:
+                    raise _own_error(self._operations[output], list(map(read, operands))) or error from None
             else:
                 batches = list(map(read, operands))
                 results = function(count if any(len(batch) > 1 for batch in batches) else 1, batches)
@@ -99,7 +109,7 @@ def _scratch(routine: Routine) -> set[Value]:
     return made.difference(viewed)
 
 
-def _operation(node: Node, spare: list[Value]) -> Callable[..., Array]:
+def _operation(node: Node, spare: list[Value], even: bool) -> Callable[..., Array]:
     op: Op = node.detail.op
     attributes = dict(node.detail.attributes)
     batched = op.batched or op.batched_if_uniform
@@ -108,9 +118,18 @@ def _operation(node: Node, spare: list[Value]) -> Callable[..., Array]:
     spare = [value for value in spare if value.type_ is node.outputs[0].type_]
     if batched and spare and op.takes_out and op.elementwise:
         batched = partial(_in_place, batched, node.inputs.index(spare[0]))
-    if batched and op.batched and not op.can_fail and all(value.is_static for value in node.inputs):
+    if batched and op.batched and even:
         return batched
     return partial(_any_shapes, batched, partial(op.kernel, **attributes))
+
+
+def _own_error(node: Node, operands: list[Array]) -> Exception | None:
+    """What the interpreter would raise for the first lane, in terms of one client's shapes."""
+    try:
+        node.detail.op.kernel(*[tensors(operand[:1], 1)[0] for operand in operands], **dict(node.detail.attributes))
+    except Exception as error:
+        return error
+    return None
 
 
 def _in_place(batched: Callable[..., Array], target: int, *operands: Array) -> Array:
@@ -124,12 +143,10 @@ def _in_place(batched: Callable[..., Array], target: int, *operands: Array) -> A
 
 
 def _any_shapes(batched: Callable[..., Array | None] | None, kernel: Callable[..., Any], *operands: Array) -> Array:
-    """Runs an operation for all lanes at once if it can. A single lane gets the interpreter's own errors."""
+    """Runs an operation for all lanes at once if it can, and else for each."""
     count = max(map(len, operands))
     if batched and count > 1 and not any(operand.dtype.hasobject for operand in operands):
         result = batched(*operands)
         if result is not None:
             return result
-    if count == 1:
-        return np.asarray(kernel(*[x[0] if x.dtype.hasobject else x[0, ...] for x in operands]))[np.newaxis]
     return stack([np.asarray(kernel(*row)) for row in zip(*[tensors(operand, count) for operand in operands])])

@@ -9,7 +9,7 @@ from rewriter import extras
 from rewriter.language.terms import Term
 from rewriter.language.traversal import postorder
 from rewriter.language.types import CLIENTS, FederatedType, FunctionType, StructType
-from rewriter.runtime.vectorised.costs import Cost, estimate, size_in_bytes
+from rewriter.runtime.vectorised.costs import Cost, estimate, native_threshold, size_in_bytes
 from rewriter.runtime.vectorised.graph import SINKS, Node, Value
 from rewriter.runtime.vectorised.lowering import Lowering
 from rewriter.runtime.vectorised.machine import assemble_code
@@ -78,7 +78,7 @@ class Pass:
             size_in_bytes(x.type_, 0) for sink in sinks if sink.kind == "fold" for x in item_inputs(sink)
         )
         self.cost = cache(self._cost)
-        self.native_threshold = 0
+        self.native_threshold = native_threshold(self.routine)
 
     def _cost(self, unknown: int) -> Cost:
         own = estimate(self.routine, unknown)

@@ -117,7 +117,11 @@ def _from_items(items: Sequence[Any], type_: Type) -> list[Batch]:
         return [Sequences.packed(np.fromiter(map(len, items), np.int64), pool)]
     assert isinstance(type_, TensorType)
     if None in type_.shape:
-        return [ragged([np.asarray(to_tensor(item, type_), order="C") for item in items])]
+        # There are far fewer forms than clients.
+        forms = {(item.dtype, item.shape) for item in items} if kinds == {np.ndarray} else ()
+        if not (forms and all(dtype == type_.dtype and fits(shape, type_) for dtype, shape in forms)):
+            items = [to_tensor(item, type_) for item in items]
+        return [ragged([np.asarray(item, order="C") for item in items])]
     if any(hasattr(kind, "mask") for kind in kinds):
         items = [to_tensor(item, type_) for item in items]
     return [to_tensor(items, TensorType(type_.dtype, (len(items), *type_.shape)))]

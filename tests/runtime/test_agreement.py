@@ -1,0 +1,176 @@
+"""The fast path agrees with the interpreter, on both back ends, and repeats bit for bit."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rewriter as rw
+from rewriter.language.program import Program
+from rewriter.language.terms import Lambda, Operation, Reference, Section, Selection, Struct, call_intrinsic
+from rewriter.language.types import CLIENTS, SERVER, FederatedType, StructType, TensorType
+from rewriter.ops import OPS
+from rewriter.runtime import Executable, Stacked, local_runtime
+from rewriter.runtime.native import arithmetic
+from rewriter.verify import strategies
+from rewriter.verify.comparison import difference
+from rewriter.verify.operations import applications, within_tolerance
+
+FAILURES = (ValueError, IndexError, OverflowError)
+NATIVE_DTYPES = ("float32", "float64", "int32", "uint8", "int64", "bool", "int16", "uint64")
+NATIVE = [
+    *arithmetic.ELEMENTWISE,
+    *("sum", "max", "min", "any", "all", "argmax", "argmin", "matmul", "einsum", "sum_like", "dimension", "check"),
+    *("reshape", "reshape_like", "transpose", "expand_dims", "squeeze", "ensure_shape", "slice", "windows", "pad"),
+    *("broadcast_to", "broadcast_like", "concatenate", "take", "take_along_axis", "scatter_add"),
+    "scatter_add_along_axis",
+]
+
+
+def at_clients(name, types, attributes, shared=(), shape=None):
+    """One operation at the clients, with the operands numbered in `shared` broadcast from the server."""
+    parameter = StructType([FederatedType(x, SERVER if i in shared else CLIENTS) for i, x in enumerate(types)])
+    fields = [Selection(Reference("arg", parameter), index=i) for i in range(len(types))]
+    fields = [call_intrinsic("federated_broadcast", x) if i in shared else x for i, x in enumerate(fields)]
+    operands = [Selection(Reference("x", StructType(types)), index=i) for i in range(len(types))]
+    result = Operation(name, *operands, **attributes)
+    result = result if shape is None else Operation("ensure_shape", result, shape=shape)
+    zipped = call_intrinsic("federated_zip_at_clients", Struct(fields))
+    body = call_intrinsic("federated_map", Section(Lambda("x", StructType(types), result)), zipped)
+    return Executable(Program(Lambda("arg", parameter, body)))
+
+
+def ran_natively(executable, *args, **kwargs):
+    """The result, and whether machine code gave it with no help from NumPy."""
+    (only,) = executable._plan.passes
+    work, calls = only.work.run, []
+    only.work.run = lambda *inputs: calls.append(1) or work(*inputs)
+    with local_runtime(native=True):
+        return executable.run(args, {}, **kwargs), not calls
+
+
+def draw_clients(data, application):
+    rows = [data.draw(application.arrays()) for _ in range(3)]
+    shared = data.draw(st.sets(st.sampled_from(range(len(rows[0])))))
+    rows = [[rows[0][i] if i in shared else x for i, x in enumerate(row)] for row in rows]
+    args = [column[0] if i in shared else list(column) for i, column in enumerate(zip(*rows))]
+    return rows, shared, args
+
+
+@pytest.mark.parametrize("name", sorted(OPS))
+@settings(max_examples=8)
+@given(data=st.data())
+def test_each_operation_agrees(name, data):
+    application = data.draw(applications(name))
+    rows, shared, args = draw_clients(data, application)
+    executable = at_clients(name, [TensorType(*spec) for spec in application.specs], application.attributes, shared)
+    with local_runtime(block_size=data.draw(st.sampled_from([None, 2])), native=False):
+        results = executable.run(args, {}, num_clients=3)
+    for row, result in zip(rows, results, strict=True):
+        assert within_tolerance(application.op, row, application.attributes, np.asarray(result))
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_each_operation_agrees_as_machine_code(name):
+    native = []
+
+    @settings(max_examples=10)
+    @given(st.data())
+    def check(data):
+        application = data.draw(applications(name, NATIVE_DTYPES))
+        rows, shared, args = draw_clients(data, application)
+        with np.errstate(all="ignore"):
+            shape = np.shape(application.op.kernel(*rows[0], **application.attributes))
+        types = [TensorType(*spec) for spec in application.specs]
+        executable = at_clients(name, types, application.attributes, shared, shape)
+        results, alone = ran_natively(executable, *args, num_clients=3)
+        native.append(alone)
+        for row, result in zip(rows, results, strict=True):
+            assert within_tolerance(application.op, row, application.attributes, np.asarray(result))
+
+    check()
+    assert any(native)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["exp", "log", "log1p", "tanh"])
+def test_machine_code_functions_keep_their_tolerance_over_all_floats(name, dtype):
+    random = np.random.default_rng(0)
+    anything = np.frombuffer(random.bytes(50_000 * dtype().itemsize), dtype)
+    usual = random.normal(size=(5, 10_000)) * [[1e-3], [0.3], [3], [60], [400]] + [[1], [0], [0], [0], [0]]
+    x = np.concatenate([anything, usual.ravel().astype(dtype)]).reshape(100, 1000)
+    results, alone = ran_natively(at_clients(name, [TensorType(dtype, [1000])], {}), Stacked(x))
+    assert alone and within_tolerance(OPS[name], [x], {}, np.array(results))
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from([1, 2, 7, 10, 16, 17, 33, 70]), min_size=3, max_size=3), st.data())
+def test_machine_code_products_and_sums_are_exact_at_every_tile_edge(sizes, data):
+    name, words, attributes = data.draw(
+        st.sampled_from(
+            [("matmul", words, {}) for words in ("ij,jk", "j,jk", "ij,j", "kij,j")]
+            + [("einsum", words, {"subscripts": f"{words}->ik"}) for words in ("ji,jk", "ij,kj", "ik,jk")]
+            + [(fold, "ijk", {"axes": axes, "keepdims": False}) for fold in ("sum", "max") for axes in ((1,), (0, 2))]
+        )
+    )
+    size, hidden = dict(zip("ijk", sizes)), data.draw(st.sets(st.sampled_from("ijk")))
+    dtype, random = data.draw(st.sampled_from([np.float32, np.float64, np.int16])), np.random.default_rng(0)
+    arrays = [random.integers(-9, 9, [size[x] for x in word]).astype(dtype) for word in words.split(",")]
+    types = [TensorType(dtype, [None if x in hidden else size[x] for x in word]) for word in words.split(",")]
+    wanted = OPS[name].kernel(*arrays, **attributes)
+    executable = at_clients(name, types, attributes, shape=wanted.shape)
+    (result,), alone = ran_natively(executable, *[[array] for array in arrays])
+    assert alone and np.array_equal(result, wanted)
+
+
+def outcome(function):
+    try:
+        return function()
+    except FAILURES as error:
+        return error
+
+
+def at_every_client(function):
+    parameter = FederatedType(function.parameter_type or (), CLIENTS)
+    each = function if function.parameter_type else Lambda("unused", (), function.result)
+    return Lambda("clients", parameter, call_intrinsic("federated_map", each, Reference("clients", parameter)))
+
+
+def exact_programs():
+    return strategies.rounds(rounding=False) | strategies.local_programs(rounding=False).map(at_every_client)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("native", "examples"), [(False, 200), (True, 100)])
+def test_drawn_programs_agree(native, examples):
+    @settings(max_examples=examples)
+    @given(exact_programs() | strategies.programs(rounding=False), st.data())
+    def check(term, data):
+        compiled = rw.compile(term)
+        args, count = data.draw(strategies.inputs(compiled, rounding=False))
+        block_size, threads = data.draw(st.sampled_from([None, 1, 2, 3])), data.draw(st.integers(1, 3))
+        wanted = outcome(lambda: rw.interpret(compiled, *args, num_clients=count))
+        with local_runtime(block_size=block_size, threads=threads, native=native):
+            given = outcome(lambda: Executable(compiled).run(args, {}, num_clients=count))
+        # Failure may vanish, but never appear.
+        if not isinstance(wanted, Exception):
+            assert not isinstance(given, Exception), given
+            assert difference(compiled.type_signature.result, wanted, given) is None
+
+    check()
+
+
+@pytest.mark.filterwarnings("ignore:federated_aggregate")
+@settings(max_examples=60)
+@given(strategies.rounds(), st.integers(1, 3), st.booleans(), st.data())
+def test_drawn_programs_repeat_whatever_the_threads(term, block_size, native, data):
+    compiled = rw.compile(term)
+    args, count = data.draw(strategies.inputs(compiled, num_clients=9))
+    executable, results = Executable(compiled), []
+    for threads in 1, 3:
+        with local_runtime(block_size=block_size, threads=threads, native=native):
+            results.append(outcome(lambda: executable.run(args, {}, num_clients=count)))
+    if isinstance(results[0], Exception):
+        assert (repr(results[0]), vars(results[0])) == (repr(results[1]), vars(results[1]))
+    else:
+        assert difference(compiled.type_signature.result, *results) is None
