@@ -11,7 +11,7 @@ from rewriter.language.terms import Foreign
 from rewriter.language.types import FunctionType, SequenceType, StructType, TensorType, Type
 from rewriter.runtime.conversion import Mismatch, fields_of, from_python, items_of, to_python, wrong
 from rewriter.tracing.locations import at_caller, at_definition
-from rewriter.tracing.signatures import Keywords, name_of, signature_of, spread
+from rewriter.tracing.signatures import Keywords, call_on_fields, name_of, signature_of, spread
 
 
 def foreign(fn: Callable[..., Any], parameter_type: Any, result_type: Any) -> Computation:
@@ -45,8 +45,7 @@ class _Checked:
         elif self.keywords is None:
             result = self.function(to_python(argument, parameter))
         else:
-            fields = list(zip(self.keywords, map(to_python, argument, parameter.parts)))
-            result = self.function(*[x for key, x in fields if not key], **{key: x for key, x in fields if key})
+            result = call_on_fields(self.function, self.keywords, list(map(to_python, argument, parameter.parts)))
         try:
             return _exactly(result, self.signature.result)
         except Mismatch as mismatch:

@@ -10,10 +10,11 @@ from rewriter.language.intrinsics import row_type
 from rewriter.language.terms import Lambda
 from rewriter.language.types import FunctionType, StructType, TensorType
 from rewriter.tracing.frames import is_tracing, open_frame
-from rewriter.tracing.functions import check_callable, conformed_to, mismatch, trace
+from rewriter.tracing.functions import conformed_to, trace
 from rewriter.tracing.locations import at_definition
+from rewriter.tracing.mismatches import check_callable, mismatch
 from rewriter.tracing.numpy_api.shapes import positions, to_sizes
-from rewriter.tracing.signatures import signature_of, spread
+from rewriter.tracing.signatures import call_on_fields, signature_of, spread
 from rewriter.tracing.states import State
 from rewriter.tracing.tensors import Tensor, as_tensor, default_dtype, is_weak
 from rewriter.tracing.values import (
@@ -129,12 +130,11 @@ def _outliving(leaf: Any) -> Callable[[], Any]:
 
 
 def _call_on_state(function: Callable[..., Any], state: Any) -> Any:
-    state, opened = _own(state), open_container(state)
+    opened = open_container(state := _own(state))
     shape = StructType([(name, _BOOL) for name in opened.names], opened.container) if opened else _BOOL
     if (keywords := spread(function, signature_of(function), shape)) is None or opened is None:
         return function(state)
-    fields = list(zip(keywords, _own(opened.values)))
-    return function(*[x for key, x in fields if key is None], **{key: x for key, x in fields if key is not None})
+    return call_on_fields(function, keywords, opened.values)
 
 
 def _carry_and_output(returned: Any) -> tuple[Any, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,28 +12,25 @@ from rewriter.language.containers import Fields
 from rewriter.language.program import Program
 from rewriter.language.terms import Call, Lambda, Literal, Reference, Section, Struct, Term
 from rewriter.language.types import (
-    SERVER,
     FederatedType,
     FunctionType,
     SequenceType,
     StructType,
     TensorType,
     Type,
-    leaves,
 )
 from rewriter.tracing.frames import current_frame, is_tracing, names_in_scope, open_frame
 from rewriter.tracing.locations import at_caller, at_definition, at_origin
+from rewriter.tracing.mismatches import check_callable, describe, field_path, fields_for, mismatch
+from rewriter.tracing.placed import mapped, zipped
 from rewriter.tracing.purity import without_global_draws
-from rewriter.tracing.signatures import name_of, positional_names, signature_of, spread
+from rewriter.tracing.signatures import Keywords, call_on_fields, name_of, positional_names, signature_of, spread
 from rewriter.tracing.tensors import Tensor, cast, is_weak, kind_order
 from rewriter.tracing.values import (
     Typed,
     Value,
-    intrinsic,
     leaves_of,
-    open_container,
     select,
-    struct_in,
     to_python,
     to_typed,
 )
@@ -72,14 +68,12 @@ def trace(
     name = "arg" if keywords is not None else next(iter(positional_names(signature)), "arg")
 
     def run() -> Typed:
-        with open_frame(parameter and name, is_local=is_local) as frame:
-            arguments: list[tuple[str | None, Any]] = []
+        with open_frame(name if parameter else None, is_local=is_local) as frame:
+            arguments: list[Any] = []
             if parameter is not None and frame.parameter is not None:
                 whole = Typed(Reference(frame.parameter, parameter), parameter)
-                arguments = (
-                    [(None, to_python(whole, weak))] if keywords is None else [*zip(keywords, _fields(whole, weak))]
-                )
-            result = _run_users_code(function, arguments)
+                arguments = [to_python(whole, weak)] if keywords is None else _fields(whole, weak)
+            result = _run_users_code(function, (None,) if keywords is None else keywords, arguments)
             try:
                 if result is None:
                     raise TypeError(f"{name_of(function)} returns None; a traced function must return its result")
@@ -151,15 +145,6 @@ def as_function(
         raise TypeError(f"`{name}` must be a function of {parameter or 'no argument'}, but is {given.type}") from None
 
 
-def check_callable(name: str, function: Any) -> None:
-    if isinstance(function, Program):
-        return
-    if not callable(function) or (
-        isinstance(function, Value) and not isinstance(function.type_signature, FunctionType)
-    ):
-        raise TypeError(f"`{name}` must be a function, but is {describe(function)}")
-
-
 def is_traced_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether a call of a computation is to be recorded rather than run."""
     return is_tracing() or _starts_with_traced([*args, *kwargs.values()])
@@ -216,75 +201,6 @@ def conform(name: str, value: Any, wanted: Type) -> Term:
 
 def conformed_to(name: str, wanted: Type) -> Callable[[Any], Typed]:
     return lambda value: Typed(conform(name, value, wanted), wanted)
-
-
-def fields_for(name: str, value: Any, wanted: StructType) -> Sequence[Any]:
-    """The fields of `value`, in the order of `wanted`. Those with names bind by name."""
-    if isinstance(value, Value) and (struct := struct_in(value.type_signature)):
-        value = Fields(value, struct.names)
-    opened = open_container(value)
-    if opened is not None and len(opened.names) == len(wanted):
-        if all(given is None or given == label for given, label in zip(opened.names, wanted.names)):
-            return opened.values
-        if None not in opened.names and set(opened.names) == set(wanted.names):
-            by_name = dict(zip(opened.names, opened.values))
-            return [by_name[label] for label in wanted.names]
-    raise mismatch(name, wanted, value)
-
-
-def field_path(name: str, struct: StructType, index: int) -> str:
-    label = struct.names[index]
-    return f"{name or 'arg'}[{index}]" if label is None else f"{name}.{label}" if name else label
-
-
-def mismatch(name: str, wanted: object, value: Any) -> TypeError:
-    given = describe(value)
-    advice = ""
-    if (
-        isinstance(wanted, Type)
-        and wanted.is_local_data
-        and isinstance(value, Value)
-        and value.type_signature.has_placement
-    ):
-        advice = "; apply local work to a placed value with rw.federated_map"
-    elif isinstance(wanted, FederatedType) and "@" not in given:
-        advice = "; place it with rw.federated_value"
-    return TypeError(f"`{name or 'arg'}` must be {wanted}, but is {given}{advice}")
-
-
-def describe(value: Any) -> str:
-    """The type of `value` if it has one, for a message."""
-    if isinstance(value, Tensor | Value | Program):
-        return str(value.type_signature)
-    try:
-        with open_frame(None, is_local=False):
-            return str(to_typed(value).type)
-    except (TypeError, OverflowError):
-        return reprlib.repr(value)
-
-
-def zipped(name: str, value: Any, all_equal: bool = False) -> Typed:
-    """A placed value as it is, or a struct of values at one placement as one value there."""
-    given = to_typed(value)
-    if not isinstance(given.type, StructType) or not given.type.has_placement:
-        return given
-    placements = {getattr(leaf, "placement", None) for leaf in leaves(given.type)}
-    if len(placements) > 1:
-        raise TypeError(
-            f"`{name}` must have all its fields at one placement, but is {given.type}; bring a value to the clients "
-            "with rw.federated_broadcast, or place a constant with rw.federated_value"
-        )
-    where = "at_server" if placements == {SERVER} else "all_equal" if all_equal else "at_clients"
-    return intrinsic(f"federated_zip_{where}", given)
-
-
-def mapped(function: Typed, value: Typed, all_equal: bool = False) -> Typed:
-    """`function` applied to each member of a placed value, or to each element of a sequence."""
-    if not isinstance(value.type, FederatedType):
-        return intrinsic("sequence_map", function, value)
-    if value.type.placement is SERVER:
-        return intrinsic("federated_apply", function, value)
-    return intrinsic("federated_map_all_equal" if all_equal else "federated_map", function, value)
 
 
 def _conform_tensor(value: Any, wanted: TensorType) -> Term | None:
@@ -347,10 +263,9 @@ def _calling(function: Program | Value) -> Callable[..., Any]:
     return lambda *args: call(function, args, {})
 
 
-def _run_users_code(function: Any, arguments: list[tuple[str | None, Any]]) -> Any:
+def _run_users_code(function: Any, keywords: Keywords, arguments: list[Any]) -> Any:
     try:
-        positional = [value for keyword, value in arguments if keyword is None]
-        return function(*positional, **{keyword: value for keyword, value in arguments if keyword is not None})
+        return call_on_fields(function, keywords, arguments)
     except Exception as error:
         if (located := at_origin(error)) is not error:
             raise located from None

@@ -16,7 +16,9 @@ from rewriter.language.types import (
     Type,
 )
 from rewriter.tracing.frames import current_frame
-from rewriter.tracing.functions import as_function, check_callable, conformed_to, fields_for, mapped, mismatch, zipped
+from rewriter.tracing.functions import as_function, conformed_to
+from rewriter.tracing.mismatches import check_callable, fields_for, mismatch
+from rewriter.tracing.placed import mapped, zipped
 from rewriter.tracing.states import State, declared_state
 from rewriter.tracing.values import Typed, Value, intrinsic, open_container, to_python, to_typed
 
@@ -53,7 +55,7 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
     `merge` must be commutative and associative, with `zero` as its identity.
     """
     items = _placed("value", value, CLIENTS)
-    state = State("zero", zero, declared_state(accumulate, merge))
+    state = State("zero", zero, declared_state(accumulate, merge), sent=True)
     steps = state.settle(
         lambda: (state.step("accumulate", accumulate, items.type.parts[0]), state.step("merge", merge))
     )

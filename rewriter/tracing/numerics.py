@@ -17,7 +17,8 @@ def scatter_add(x: Any, indices: Any, updates: Any, axis: int = 0) -> Any:
         return operation("scatter_add", base, as_tensor(indices), added, axis=to_axis(axis, base.ndim))
     updates = updates if isinstance(updates, int | float) else np.asarray(updates)
     result = np.array(x, np.result_type(np.asarray(x), updates))
-    np.add.at(result, (*[slice(None)] * to_axis(axis, result.ndim), np.asarray(indices)), updates)
+    places: Any = (*[slice(None)] * to_axis(axis, result.ndim), np.asarray(indices))
+    np.add.at(result, places, updates)
     return result
 
 

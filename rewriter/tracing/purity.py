@@ -37,7 +37,8 @@ def _generators() -> tuple[Any, ...]:
 
 def _lines_that_draw(run: Callable[[], object]) -> list[tuple[str, int]]:
     found: list[tuple[str, int]] = []
-    state, places = _generators(), []
+    places: list[tuple[str, int]] = []
+    state = _generators()
 
     def watch(frame: FrameType, event: str, _: object) -> Any:
         nonlocal state

@@ -11,8 +11,9 @@ import numpy as np
 from rewriter.language.types import SERVER, FederatedType, TensorType
 from rewriter.ops import OPS
 from rewriter.tracing.frames import current_frame
-from rewriter.tracing.functions import conform, mismatch
+from rewriter.tracing.functions import conform
 from rewriter.tracing.intrinsics import federated_broadcast, federated_map
+from rewriter.tracing.mismatches import mismatch
 from rewriter.tracing.numpy_api.registry import numpy_dtype, static
 from rewriter.tracing.numpy_api.shapes import positions, to_sizes
 from rewriter.tracing.tensors import Tensor, as_tensor, holds_tensor, operation

@@ -61,6 +61,11 @@ def spread(function: Any, signature: Signature, parameter: Type | None, by_field
     raise TypeError(f"{name_of(function)}{signature} cannot be called on {parameter or 'no argument'}")
 
 
+def call_on_fields(function: Callable[..., Any], keywords: Keywords, fields: Sequence[Any]) -> Any:
+    count = keywords.count(None)
+    return function(*fields[:count], **dict(zip(map(str, keywords[count:]), fields[count:])))
+
+
 def declared_parameter(function: Any, types: Sequence[Type]) -> Type | None:
     """The parameter of a computation with these types: several travel as one struct, named as in Python."""
     if len(types) < 2:

@@ -7,18 +7,10 @@ import numpy as np
 
 from rewriter.language.program import Program
 from rewriter.language.types import FunctionType, StructType, TensorType, Type, join, leaves
-from rewriter.tracing.functions import (
-    as_function,
-    check_callable,
-    conform,
-    field_path,
-    fields_for,
-    mismatch,
-    sealed,
-    trace,
-)
-from rewriter.tracing.tensors import default_dtype, is_weak, kind_order
-from rewriter.tracing.values import Typed, Value, leaves_of, to_python, to_typed
+from rewriter.tracing.functions import as_function, conform, sealed, trace
+from rewriter.tracing.mismatches import check_callable, field_path, fields_for, mismatch
+from rewriter.tracing.tensors import default_dtype, held_dtype, is_large, is_weak, kind_order
+from rewriter.tracing.values import Typed, Value, parameter_for, to_python, to_typed
 
 _Traced = TypeVar("_Traced")
 
@@ -26,14 +18,20 @@ _Traced = TypeVar("_Traced")
 class State:
     """A state that starts as `start`. A Python scalar takes the dtype that it meets, and a dimension that changes
     becomes unknown. Each change widens the type, so there are only so many.
+
+    A scalar that meets no dtype stays weak. It keeps Python's precision, unless the state is `sent` between machines:
+    then it is 32 bits wide, as in TFF.
     """
 
-    def __init__(self, name: str, start: Any, declared: Type | None = None) -> None:
-        self._name, self._start = name, start
-        self.type = declared or to_typed(start).type
+    def __init__(self, name: str, start: Any, declared: Type | None = None, *, sent: bool = False) -> None:
+        self._name, self._start, self._sent = name, start, sent
+        if declared is None:
+            self.type, self.weak = parameter_for(start)
+            self.type = to_typed(start).type if sent else self.type
+        else:
+            self.type, self.weak = declared, [False] * len(leaves(declared))
         if not self.type.is_local_data:
             raise mismatch(name, "data with no placement", start)
-        self.weak = [False] * len(leaves(self.type)) if declared else [is_weak(leaf) for leaf in leaves_of(start)]
         self._began_weak = list(self.weak)
 
     def settle(self, trace_steps: Callable[[], _Traced]) -> _Traced:
@@ -71,9 +69,11 @@ class State:
             return held.with_parts([self._widen(field_path(name, held, i), held[i], x, positions) for i, x in fields])
         position = next(positions)
         if is_weak(value):
-            if self.weak[position] and kind_order(value) > kind_order(held):
-                return TensorType(default_dtype(value))
-            return held
+            if not (self.weak[position] and isinstance(held, TensorType)) or kind_order(value) < kind_order(held):
+                return held
+            self.weak[position] = not is_large(value)
+            dtype = default_dtype(value) if self._sent else held_dtype(value)
+            return TensorType(dtype if kind_order(value) > kind_order(held) else np.promote_types(dtype, held.dtype))
         given = to_typed(value).type
         if self._began_weak[position] and isinstance(given, TensorType) and isinstance(held, TensorType):
             if given.shape:

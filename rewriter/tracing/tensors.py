@@ -67,7 +67,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     return _operator(ufunc), _operator(ufunc, reflected=True), _in_place(ufunc)
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: object) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: HANDLERS[function](self, *args, **kwargs)
 
 
@@ -273,7 +273,7 @@ class Tensor:
         self._refuse(
             "cannot become a NumPy array, as it has no values yet. Use it as it is, x.astype(dtype) to convert it, "
             "np.stack to join several, np.asarray(table, like=i)[i] to index a constant by it, "
-            "np.zeros_like(x, shape=n) for a traced size, or rw.foreign for code that needs real arrays"
+            "np.arange(n, like=n) for a traced size, or rw.foreign for code that needs real arrays"
         )
 
     def __index__(self) -> NoReturn:
@@ -294,7 +294,7 @@ class Tensor:
     def __setitem__(self, key: object, value: object) -> NoReturn:
         self._refuse("cannot be assigned to; build a new array with np.where, np.concatenate or rw.scatter_add")
 
-    def __hash__(self) -> NoReturn:  # type: ignore[override]
+    def __hash__(self) -> NoReturn:
         self._refuse("cannot be a key of a dict or a set, as it has no value yet; use np.where or index an array")
 
     def __repr__(self) -> str:
@@ -328,6 +328,16 @@ def default_dtype(weak: Any) -> DType:
     return np.dtype((np.bool_, np.int32, np.float32)[kind_order(weak)])
 
 
+def held_dtype(weak: Any) -> DType:
+    """What holds a weak value while it may yet meet a dtype. A Python float keeps its 64 bits."""
+    return weak.dtype if type(weak) is Tensor else np.dtype(np.float64) if type(weak) is float else default_dtype(weak)
+
+
+def is_large(value: Any) -> bool:
+    """Whether `value` is a Python int that needs 64 bits. Those are never narrowed again, so they are not kept weak."""
+    return type(value) is int and default_dtype(value) != np.int32
+
+
 def as_tensor(value: Any) -> Tensor:
     """What `np.asarray` would make of `value`, which may be a list with traced values in it."""
     if type(value) is Tensor:
@@ -349,11 +359,17 @@ def cast(value: Any, dtype: Any) -> Tensor:
         value = as_tensor(value)
     if value.dtype == dtype:
         return Tensor(value.term) if value.weak else value
-    if value.weak and value.dtype.kind == "i" and (dtype.kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4)):
+    if value.weak and dtype.kind in "iu" and _may_overflow(value, dtype):
         limits = np.iinfo(dtype)
         fits = (value >= limits.min) & (value <= limits.max)
         value = operation("check", value, fits, message=f"a Python integer is out of bounds for {dtype.name}")
     return operation("cast", value, dtype=dtype.name)
+
+
+def _may_overflow(number: Tensor, dtype: DType) -> bool:
+    """The length of one axis is taken to fit int32, so that the commonest case costs nothing."""
+    is_length = isinstance(number.term, Operation) and number.term.op.name == "dimension"
+    return number.dtype.kind == "i" and not np.can_cast(np.int32 if is_length else number.dtype, dtype)
 
 
 @lru_cache(maxsize=4096)

@@ -26,7 +26,16 @@ from rewriter.language.types import (
     named_fields,
 )
 from rewriter.tracing.frames import Frame, check_open, current_frame, open_frame
-from rewriter.tracing.tensors import Tensor, TracedAttributeError, as_tensor, cast, default_dtype, is_weak
+from rewriter.tracing.tensors import (
+    Tensor,
+    TracedAttributeError,
+    as_tensor,
+    cast,
+    default_dtype,
+    held_dtype,
+    is_large,
+    is_weak,
+)
 
 # The frame that each closure was defined in.
 HOMES: WeakKeyDictionary[Program, Frame] = WeakKeyDictionary()
@@ -249,7 +258,7 @@ def to_typed(value: Any, depth: int = 0) -> Typed:
 
 
 def parameter_for(argument: Any) -> tuple[Type, list[bool]]:
-    """The type that takes `argument`, and which of its leaves are weak. A Python float keeps its 64 bits."""
+    """The type that takes `argument`, and which of its leaves are weak."""
     weak: list[bool] = []
 
     def type_of(value: Any, depth: int) -> Type:
@@ -261,12 +270,11 @@ def parameter_for(argument: Any) -> tuple[Type, list[bool]]:
         elif isinstance(value, np.ndarray | np.generic):
             type_ = TensorType(value.dtype, value.shape)
         elif is_weak(value):
-            type_ = TensorType(np.float64 if type(value) is float else default_dtype(value))
+            type_ = TensorType(held_dtype(value))
         else:
             with open_frame(None, is_local=True):
                 type_ = to_typed(value).type
-        is_large = type(value) is int and type_ != TensorType(np.int32)
-        weak.extend([is_weak(value) and not is_large] * len(leaves(type_)))
+        weak.extend([is_weak(value) and not is_large(value)] * len(leaves(type_)))
         return type_
 
     return type_of(argument, 0), weak

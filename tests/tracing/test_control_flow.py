@@ -18,6 +18,11 @@ def weak_branch(x):
     return rw.cond(x.size > 1, lambda: x[1], lambda: 0.1) + rw.cond(x.size > 2, lambda: 0.1, x.sum) + x.sum()
 
 
+def decaying(x):
+    (total, rate), _ = rw.scan(lambda c, row: ((c[0] + row * c[1], c[1] * 0.9), None), (np.float64(0), 0.1), x)
+    return total + rate * rw.cond(x.size > 1, lambda: 0.1, lambda: 3)
+
+
 def halving(x):
     steps, rest = rw.while_loop(lambda i, y: y.sum() > 1, lambda i, y: (i + 1, y / 2), (0, x))
     return rest * steps
@@ -63,6 +68,7 @@ def in_place(x):
 FUNCTIONS = [
     branch_with_operands,
     weak_branch,
+    decaying,
     halving,
     growing,
     running_total,
@@ -87,6 +93,13 @@ def test_values_are_right():
     x = np.array([3.0, 1, 2])
     assert running_total(x)["sum"].tolist() == [3, 4, 6]
     assert (halving(x).tolist(), growing(x).tolist(), nested(x)) == ([9 / 8, 3 / 8, 6 / 8], [1, 1, 2], 11)
+
+
+def test_a_python_integer_is_never_narrowed_in_silence():
+    large = rw.local_computation(lambda x: (rw.cond(x.size > 0, lambda: 0, lambda: 2**40), x.size + 2**40), VECTOR)
+    assert large([]) == (2**40, 2**40)
+    with pytest.raises(ValueError, match="out of bounds for int32"):
+        rw.local_computation(lambda x: x.size**4, VECTOR)(np.zeros(1000))
 
 
 def test_loops_are_not_unrolled():

@@ -1,7 +1,9 @@
 """Traced NumPy against the same code on real arrays: dtypes, shapes and values."""
 
 import operator
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,7 +100,8 @@ divmod(x, 2); divmod(7, x + 1); x**2; x**0.5; 2**x; -x; +x; abs(-x); np.add(x, y
 x.astype(np.float32).view(np.int32); sum(m); [*m]; x * len(m); x + np.float64(1)
 rw.scatter_add(x, i, y); rw.scatter_add(np.zeros(3, np.float32), i, v); rw.scatter_add(x, i[:2], 1, axis=1)
 rw.logsumexp(x * 500); rw.logsumexp(t, (0, -1), keepdims=True); rw.logsumexp(x[:0], 0); rw.logsumexp(x - np.inf, 1)
-rw.stop_gradient({"a": x})
+rw.stop_gradient({"a": x}); np.linspace(v[0], 9, 5); np.linspace(v, 0, 4, False); np.argwhere(x > 2); np.cov(v)
+np.cov(x, rowvar=False); np.cov(m, ddof=0)
 """
 
 
@@ -106,7 +109,10 @@ def check(function, *arguments, shapes=None):
     with warnings.catch_warnings(action="ignore"):
         expected = function(*[np.copy(x) for x in arguments])
     types = [rw.TensorType(x.dtype, shape) for x, shape in zip(arguments, shapes or [x.shape for x in arguments])]
-    actual = rw.interpret(rw.local_computation(function, *types), *arguments)
+    assert_same(rw.interpret(rw.local_computation(function, *types), *arguments), expected)
+
+
+def assert_same(actual, expected):
     for got, wanted in zip(leaves_of(actual), leaves_of(expected), strict=True):
         wanted = np.asarray(wanted)
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
@@ -116,19 +122,39 @@ def check(function, *arguments, shapes=None):
             np.testing.assert_array_equal(got, wanted)
 
 
-@pytest.mark.parametrize("expression", EXPRESSIONS.strip().replace("\n", "; ").split("; "))
-def test_expression_agrees_with_numpy(expression):
+def sample(dtype, seed):
+    rng = np.random.default_rng(seed)
+    x, y, t, m = (rng.integers(0, 6, shape).astype(dtype) for shape in [(4, 3), (4, 3), (2, 4, 3), (3, 3)])
+    v, n, i = np.roll(np.array([3, 1, 5, 3], dtype), seed), x.copy(), np.roll(np.array([2, 1, 0, 1], np.int32), seed)
+    if n.dtype.kind == "f":
+        n[0], n[2, 1] = np.nan, np.nan
+    return x, y, t, v, m, n, i
+
+
+def partly_unknown(arguments):
+    return [[None if size == 4 else size for size in x.shape] for x in arguments]
+
+
+@pytest.fixture(params=EXPRESSIONS.strip().replace("\n", "; ").split("; "))
+def expression(request):
     names = {"np": np, "rw": rw, "TABLE": TABLE, "sliding_window_view": sliding_window_view}
-    function = eval(f"lambda x, y, t, v, m, n, i: ({expression})", names)
-    rng = np.random.default_rng(0)
-    for dtype in ("float32", "float64", "int32"):
-        x, y, t, m = (rng.integers(0, 6, shape).astype(dtype) for shape in [(4, 3), (4, 3), (2, 4, 3), (3, 3)])
-        v, n, i = np.array([3, 1, 5, 3], dtype), x.copy(), np.array([2, 1, 0, 1], np.int32)
-        if n.dtype.kind == "f":
-            n[0], n[2, 1] = np.nan, np.nan
-        arguments = (x, y, t, v, m, n, i)
-        check(function, *arguments)
-        check(function, *arguments, shapes=[[None if size == 4 else size for size in a.shape] for a in arguments])
+    return eval(f"lambda x, y, t, v, m, n, i: ({request.param})", names)
+
+
+def test_expression_agrees_with_numpy(expression):
+    for dtype in ("float32", "int32"):
+        arguments = sample(dtype, 0)
+        check(expression, *arguments)
+        check(expression, *arguments, shapes=partly_unknown(arguments))
+
+
+def test_expression_agrees_with_numpy_on_the_fast_path(expression):
+    clients = [sample("float64", seed) for seed in range(3)]
+    member = [rw.TensorType(x.dtype, shape) for x, shape in zip(clients[0], partly_unknown(clients[0]))]
+    comp = rw.federated_computation(lambda xs: rw.federated_map(expression, xs), rw.FederatedType(member, rw.CLIENTS))
+    with warnings.catch_warnings(action="ignore"):
+        expected = [expression(*client) for client in clients]
+    assert_same(list(comp(clients)), expected)
 
 
 def agrees_or_both_refuse(function, *arguments):
@@ -276,3 +302,11 @@ def test_reading_what_shares_memory_with_an_update_is_refused(view, updated):
 
     with pytest.raises(TypeError, match="shares its memory"):
         rw.local_computation(function, (np.float32, [4]))
+
+
+def test_the_manual_lists_what_is_supported():
+    page = (Path(__file__).parents[2] / "docs" / "local-work.md").read_text()
+    table = page[page.index("| family |") : page.index("- Binary ufuncs")]
+    listed = {name for name in re.findall(r"`(\w+)`", table) if name != "unstack" or hasattr(np, name)}
+    supported = {key.__name__ for key in HANDLERS if not isinstance(key, tuple)}
+    assert listed - {"linalg"} == supported - {"operator", "getitem"}

@@ -16,6 +16,7 @@ from rewriter.tracing.tensors import (
     as_tensor,
     cast,
     default_dtype,
+    is_large,
     is_weak,
     kind_order,
     operation,
@@ -59,7 +60,7 @@ def _logical(ufunc: np.ufunc, *inputs: Any) -> Tensor:
     return operation(ufunc.__name__, *[cast(x, np.bool_) for x in inputs])
 
 
-def _compare(ufunc: np.ufunc, first: Any, second: Any) -> Tensor:
+def _compare(ufunc: np.ufunc, first: Any, second: Any) -> Any:
     """Integers compare exactly, whatever their dtypes."""
     a, b = operand(first), operand(second)
     if 3 in (kind_order(a), kind_order(b)):
@@ -80,16 +81,16 @@ def _compare(ufunc: np.ufunc, first: Any, second: Any) -> Tensor:
 
 for _name in _ARITHMETIC.split():
     implements(getattr(np, _name))(partial(_arithmetic, getattr(np, _name)))
-for _ufunc in _COMPARISONS:
-    implements(_ufunc)(partial(_compare, _ufunc))
-for _ufunc in _LOGICAL:
-    implements(_ufunc)(partial(_logical, _ufunc))
+for _test in _COMPARISONS:
+    implements(_test)(partial(_compare, _test))
+for _connective in _LOGICAL:
+    implements(_connective)(partial(_logical, _connective))
 
 
 def _operate(ufunc: np.ufunc, *operands: Any) -> Any:
     """Python's operator for `ufunc`. It differs in that Python scalars give a Python scalar."""
     if all(map(is_weak, operands)):
-        return Tensor(HANDLERS[ufunc](*_as_python_would(ufunc, operands)).term, weak=True)
+        return Tensor(HANDLERS[ufunc](*_as_python_would(ufunc, operands)).term, weak=not any(map(is_large, operands)))
     if ufunc in (np.equal, np.not_equal) and operands[1] is None:
         return NotImplemented
     if ufunc is np.power and type(operands[1]) in (int, float) and operands[0].dtype.kind == "f":
@@ -126,12 +127,12 @@ _composite(np.conjugate, lambda x: x)
 _composite(np.fabs, np.absolute)
 _composite(np.float_power, np.power)
 _composite(np.divmod, divmod)
-_composite(np.heaviside, lambda x, at_zero: where(x == 0, at_zero, np.maximum(np.sign(x), 0)))
+_composite(np.heaviside, lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(x), 0)))
 _composite(np.logaddexp2, lambda a, b: np.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2))
-for _ufunc in (np.deg2rad, np.radians):
-    _composite(_ufunc, lambda x: x * (math.pi / 180))
-for _ufunc in (np.rad2deg, np.degrees):
-    _composite(_ufunc, lambda x: x * (180 / math.pi))
+_composite(np.deg2rad, lambda x: x * (math.pi / 180))
+_composite(np.rad2deg, lambda x: x * (180 / math.pi))
+_composite(np.radians, np.deg2rad)
+_composite(np.degrees, np.rad2deg)
 
 
 @implements(np.where)

@@ -166,6 +166,11 @@ def _nonzero(a: Any) -> tuple[Tensor, ...]:
     return _unravel_index(flatnonzero(a), as_tensor(a).shape)
 
 
+@implements(np.argwhere)
+def _argwhere(a: Any) -> Any:
+    return np.stack(np.nonzero(a), axis=1)
+
+
 @implements(np.unravel_index)
 def _unravel_index(indices: Any, shape: Any) -> tuple[Tensor, ...]:
     rest, coordinates = cast(_integers(indices), np.int64), []

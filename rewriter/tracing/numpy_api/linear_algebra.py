@@ -109,6 +109,15 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     return windows(operation("pad", x, widths=(margins[mode],)), reach + 1) @ flip(kernel)
 
 
+@implements(np.cov)
+def _cov(m: Any, *, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    x = cast(m, np.float64)
+    x = x if rowvar or x.ndim == 1 else x.T
+    centred = x - x.mean(-1, keepdims=True)
+    result = centred @ centred.T / np.maximum(x.shape[-1] - (int(not bias) if ddof is None else ddof), 0)
+    return result.squeeze() if result.dims == (1, 1) else result
+
+
 @implements(np.linalg.norm)
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = inexact(x)

@@ -203,7 +203,7 @@ def _ones_like(a: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
 # NumPy hands over the functions below when they are given a traced `like=`.
 
 
-@implements(np.asarray, np.asanyarray, np.ascontiguousarray, view=True)
+@implements(np.asarray, np.asanyarray, view=True)
 def _asarray(a: Any, dtype: Any = None) -> Tensor:
     return as_tensor(a) if dtype is None else cast(a, numpy_dtype(dtype))
 
@@ -247,12 +247,20 @@ def positions(size: Any) -> Tensor:
     return operation("ensure_shape", operation("arange", cast(size, np.int64)), shape=(int(size),))
 
 
+@implements(np.linspace)
+def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Any:
+    first, last, _ = promote(start, stop, 0.0)
+    steps = np.linspace(0, 1, static("num", num), endpoint, dtype=first.dtype)
+    share = steps.reshape(-1, *[1] * max(first.ndim, last.ndim))
+    return first * (1 - share) + last * share
+
+
 @implements(np.arange)
 def _arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
     if stop is None and is_weak(step) and type(step) is int and step == 1 and kind_order(operand(start)) == 1:
         return _asarray(positions(start), dtype)
     start, stop = (0, start) if stop is None else (start, stop)
     if not any(isinstance(x, Tensor) for x in (start, stop, step)):
-        return as_tensor(np.arange(start, stop, step, dtype))
+        return as_tensor(np.arange(start, stop, step, dtype=dtype))
     start, stop, step = promote(start, stop, step, np.int64(0))[:3]
     return _asarray(positions(-((start - stop) // step)) * step + start, dtype)
