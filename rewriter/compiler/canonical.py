@@ -26,7 +26,7 @@ def canonical_form(function: Term, config: Config) -> Canonical:
 
 
 def settled_plan(function: Term, config: Config, statistics: Statistics) -> Plan:
-    """Inlining can reveal a dimension that was unknown, and with it more to rewrite, so such a program goes again."""
+    """The first pass can reveal shapes that the source does not state, and so more to rewrite. Then there is a second."""
     signature = function.type_signature
     assert isinstance(signature, FunctionType)
     if function.free:
@@ -36,7 +36,7 @@ def settled_plan(function: Term, config: Config, statistics: Statistics) -> Plan
             f"a compiled program takes and returns data, but this is {signature}; call it from one that does"
         )
     plan = Plan(function, config, statistics)
-    return Plan(_lay_out(plan)[0], config, statistics) if plan.has_unknown_shapes else plan
+    return Plan(_lay_out(plan)[0], config, statistics) if plan.lacks_shapes else plan
 
 
 def _lay_out(plan: Plan) -> tuple[Term, tuple[Stage, ...]]:

@@ -30,12 +30,15 @@ _SELECTS = ("federated_select", "federated_secure_select")
 
 
 class Source:
-    """The facts for some results, in which `inputs` may be free. `objects` are what stays outside, behind numbers."""
+    """The facts for some results, in which `inputs` may be free. `objects` are what stays outside, behind numbers.
+
+    `lacks_shapes` tells that some operation's shape is not among the facts: it is unknown, or a rule makes the operation.
+    """
 
     def __init__(self, results: Sequence[Term], inputs: Sequence[Reference] = ()) -> None:
         self.facts: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
         self.objects: list[Any] = []
-        self.has_unknown_shapes = False
+        self.lacks_shapes = False
         self._inputs = {reference: number for number, reference in enumerate(inputs)}
         self._numbers: dict[Any, int] = {}
         self._types: dict[Any, int] = {}
@@ -117,6 +120,7 @@ class Source:
         assert isinstance(function.type_signature, FunctionType)
         parameter = function.type_signature.parameter or StructType([])
         lowered = name.startswith(("federated_", "generic_"))
+        self.lacks_shapes |= name.startswith("generic_")
         if parameter.has_function and (name in _SELECTS or not lowered):
             fields = [self._field(owner, argument, i, parameter) for i in range(len(parameter.parts))]
             for i, type_ in enumerate(parameter.parts):
@@ -164,7 +168,7 @@ class Source:
 
     def _shape(self, node: int, shape: Shape) -> None:
         if None in shape:
-            self.has_unknown_shapes = True
+            self.lacks_shapes = True
             return
         text = spell_shape(shape)
         self._state("SourceShape", self._lambdas[self._owners[node]], node, text)
@@ -185,7 +189,7 @@ class Source:
                 [] if type_.is_local_data and not isinstance(type_, StructType) else list(map(self._type, type_.parts))
             )
             if isinstance(type_, TensorType):
-                self.has_unknown_shapes |= None in type_.shape
+                self.lacks_shapes |= None in type_.shape
                 number = self._new_type(type_, "Tensor", type_.dtype_name, spell_shape(type_.shape))
             elif is_empty(type_):
                 number = self._new_type(type_, "Empty")

@@ -45,7 +45,6 @@ class Plan:
         result = Call(function, join_pieces(parameter, iter(references)) if parameter else None)
         leaves = [_leaves(result, path) for path, _ in pieces(self.signature.result)]
         source = Source([leaf for piece in leaves for leaf in piece], references)
-        self.has_unknown_shapes = source.has_unknown_shapes
         self._names = 0
         with engine_for(config, statistics) as engine:
             engine.load(source.facts)
@@ -57,6 +56,9 @@ class Plan:
             ]
             self.stages = self._stages()
             self.exchanges = self._fuse(engine, source)
+        # Rules make the step of a built-in fold, and its shape matters to other rules only beside a broadcast constant.
+        folds_constant = any(x.kind == "BroadcastTo" for node in self.live if node.binders for x in node.children)
+        self.lacks_shapes = source.lacks_shapes or folds_constant
         statistics.classes = len(self.extraction.nodes)
 
     def _settle(self, engine: Engine, source: Source) -> None:

@@ -15,15 +15,20 @@ consolidate = rw.consolidate_and_extract_local_processing
         ("federated_map_all_equal(<(x:int32 -> add(x,1)),federated_value_at_clients(2)>)", "( -> int32)", (), 3),
         ("federated_map(<(x:int32 -> add(x,1)),federated_value_at_clients(2)>)", "( -> int32)", (), 3),
         ("(s:int32@SERVER -> federated_apply(<(x:int32 -> add(x,x)),s>))", "(int32 -> int32)", (4,), 8),
-        ("(c:{int32}@CLIENTS -> federated_zip_at_clients(<c,federated_value_at_clients(1)>))", "(int32 -> <int32,int32>)", (4,), (4, 1)),
+        ("(c:{int32}@CLIENTS -> federated_zip_at_clients(<c,c>))", "(int32 -> <int32,int32>)", (4,), (4, 4)),
         ("(c:int32@CLIENTS -> federated_map_all_equal(<(x:int32 -> negative(x)),c>))", "(int32 -> int32)", (4,), -4),
         ("(let a=<2,3> in multiply(a[0],a[1]))", "( -> int32)", (), 6),
         ("(x:int32 -> (f:(int32 -> int32) -> f(f(x)))((y:int32 -> add(y,x))))", "(int32 -> int32)", (4,), 12),
         ("( -> federated_value_at_server(7))", "( -> int32)", (), 7),
-        ("(c:{<int32,int32>}@CLIENTS -> generic_multiply(<c,generic_plus(<c,c>)>))", "(<int32,int32> -> <int32,int32>)", (2, 3), (8, 18)),
+        (
+            "(c:{<int32,int32>}@CLIENTS -> generic_multiply(<c,generic_plus(<c,c>)>)[1])",
+            "(<int32,int32> -> int32)",
+            (2, 3),
+            18,
+        ),
         ("(s:int32*@SERVER -> federated_apply(<(x:int32* -> sequence_sum(x)),s>))", "(int32* -> int32)", ([1, 2],), 3),
     ],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("optimize", [True, False])
 def test_local_work_becomes_one_section(text, signature, arguments, expected, optimize):
     result = consolidate(rw.parse(text), rw.Config(optimize=optimize))

@@ -152,7 +152,8 @@ def test_the_declared_type_is_restored_after_inlining():
 
 def test_shapes_that_clash_only_once_inlined_fail_only_when_reached():
     term = rw.parse(
-        "(v:<bool,int32[2],int32[3]> -> (x:<int32[?],int32[?]> -> cond(<v[0],( -> add(x[0],x[1])),( -> x[0])>))(<v[1],v[2]>))"
+        "(v:<bool,int32[2],int32[3]> -> "
+        "(x:<int32[?],int32[?]> -> cond(<v[0],( -> add(x[0],x[1])),( -> x[0])>))(<v[1],v[2]>))"
     )
     compiled = rw.compile(term)
     assert list(compiled(False, [1, 2], [1, 2, 3])) == [1, 2]
@@ -163,3 +164,12 @@ def test_shapes_that_clash_only_once_inlined_fail_only_when_reached():
 def test_a_program_of_functions_is_refused():
     with pytest.raises(TypeError, match="takes and returns data"):
         rw.compile(rw.parse("(f:(int32 -> int32) -> f(1))"))
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["federated_sum(federated_value_at_clients(int32[2](0)))", "generic_multiply(<x,federated_value_at_clients(0)>)"],
+)
+def test_operations_that_rules_make_are_simplified_too(body):
+    compiled = rw.compile(rw.parse(f"(x:{{int32[2]}}@CLIENTS -> {body})"))
+    assert rw.compile(compiled).term is compiled.term
