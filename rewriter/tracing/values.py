@@ -22,6 +22,7 @@ from rewriter.language.types import (
     StructType,
     TensorType,
     Type,
+    check_field_names,
     leaves,
     named_fields,
 )
@@ -202,6 +203,7 @@ def open_container(value: Any) -> Opened | None:
     if isinstance(value, Fields):
         return Opened(value._names, tuple(value), None)
     if (named := named_fields(value)) is not None:
+        check_field_names(tuple(named))
         return Opened(tuple(named), tuple(named.values()), _RECORDED.get(type(value), type(value)))
     if isinstance(value, tuple | list):
         return Opened((None,) * len(value), tuple(value), list if isinstance(value, list) else tuple)

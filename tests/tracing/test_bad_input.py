@@ -61,6 +61,7 @@ def refused(decorator, function, types, *phrases):
         (lambda x: x * random.random(), "global random generator"),
         (lambda x: None, "returns None"),
         (lambda x: (x, {1}), "not {1}"),
+        (lambda x: {0: x}, "a field's name is a string"),
         (lambda x: rw.federated_value(x, rw.SERVER), "cannot be used in local work"),
         (lambda x: takes_pair({"w": x}, 1), "`model.w` must be float32[3], but is float32[?]"),
         (lambda x: takes_pair({"w": [1, 2, 3]}, 300), "`n` must be int8, but is int32"),
