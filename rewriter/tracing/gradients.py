@@ -5,9 +5,10 @@ from typing import Any
 
 from rewriter.language.terms import Call, Lambda, Struct
 from rewriter.language.types import StructType, TensorType, Type, leaves
-from rewriter.tracing.functions import check_callable, describe, trace
+from rewriter.tracing.functions import trace
 from rewriter.tracing.gradients_inlining import Inliner, select
 from rewriter.tracing.gradients_reverse import gradient
+from rewriter.tracing.mismatches import check_callable, describe
 from rewriter.tracing.signatures import name_of, signature_of
 from rewriter.tracing.values import Typed, to_python, to_typed
 

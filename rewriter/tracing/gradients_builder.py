@@ -76,16 +76,25 @@ class TermBuilder(Builder):
         return axes if all(small.shape[axis] == 1 for axis in axes) else None
 
     def _blank(self, like: Symbol) -> Symbol:
-        """A tensor of the same shape that costs nothing."""
+        """A tensor of the same shape that costs next to nothing."""
         sizes = self._sizes_of(like.handle)
         if None not in like.shape or any(size == ((like.handle, axis),) for axis, size in enumerate(sizes)):
             return like
-        blank = self.broadcast_to_sizes(
-            self.constant(False, bool), *(self.size(like, axis) for axis in range(like.ndim))
-        )
-        blank = blank if blank.shape == like.shape else self.ensure_shape(blank, shape=like.shape)
+        known = self.broadcast_to(self.constant(False, bool), shape=tuple(1 if n is None else n for n in like.shape))
+        origins = [(origin, axis) for axis, size in enumerate(sizes) if not isinstance(size, int) for origin in size]
+        rulers = [self.along(self._ruler(*origin), axis, like.ndim) for origin, axis in origins]
+        blank = reduce(self.logical_or, [*rulers, known] if set(like.shape) - {None} else rulers)
         self._sizes[blank.handle] = sizes
         return blank
+
+    def _ruler(self, term: Term, axis: int) -> Symbol:
+        """A vector as long as one axis of a term."""
+        x = self.broadcast_like(self.constant(False, bool), self.symbol(term))
+        others = tuple(other for other in range(x.ndim) if other != axis)
+        for other in others:
+            if x.shape[other]:
+                x = self.slice(x, axis=other, start=0, stop=1, step=1)
+        return self.any(x, axes=others, keepdims=False) if others else x
 
     def _sizes_of(self, root: Term) -> list[_Size]:
         def sources(term: Term) -> tuple[Term, ...]:

@@ -1,0 +1,51 @@
+"""Drawn sections, run by onnxruntime, against the interpreter."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import rewriter as rw
+from rewriter.language.types import SequenceType, StructType, leaves, named_fields
+from rewriter.strategies import inputs, local_programs
+from rewriter.verify.operations import same_bits
+
+
+def wires(type_, value):
+    """The tensors of a value, left to right, with a list of tensors for each one in a sequence's element."""
+    if isinstance(type_, StructType):
+        fields = (named_fields(value) or dict(enumerate(value))).values()
+        return [wire for part, field in zip(type_, fields, strict=True) for wire in wires(part, field)]
+    if not isinstance(type_, SequenceType):
+        return [np.asarray(value)]
+    rows = [wires(type_.element, element) or [np.array(False)] for element in value]
+    return [[row[i] for row in rows] for i in range(max(1, len(leaves(type_.element))))]
+
+
+def same(got, wanted):
+    if isinstance(wanted, list):
+        return len(got) == len(wanted) and all(map(same, got, wanted))
+    if wanted.dtype.kind == "f":
+        return got.dtype == wanted.dtype and np.array_equal(got, wanted, equal_nan=True)
+    return same_bits(got.astype(str) if got.dtype == object else got, wanted)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@settings(max_examples=75)
+@given(program=local_programs(rounding=False), data=st.data())
+def test_a_drawn_section_gives_the_interpreters_result(open_folder, tmp_path_factory, optimize, program, data):
+    signature, folder = program.type_signature, tmp_path_factory.mktemp("section")
+    args = data.draw(inputs(program, rounding=False)).args
+    try:
+        wanted = wires(signature.result, rw.interpret(program, *args))
+    except (ValueError, IndexError, OverflowError):
+        assume(False)
+    try:
+        rw.export_onnx(program, folder)
+    except ValueError as error:
+        assume(not any(refusal in str(error) for refusal in ("sequences of sequences", "solve(", "sort(str")))
+        raise
+    argument = args if isinstance(signature.parameter, StructType) else next(iter(args), None)
+    given_ = wires(signature.parameter, argument) if signature.parameter else []
+    got = open_folder(folder, optimize).run("section", input=given_)["output"]
+    assert same(got, wanted), f"{got} {wanted}"
