@@ -26,7 +26,7 @@ def canonical_form(function: Term, config: Config) -> Canonical:
 
 
 def settled_plan(function: Term, config: Config, statistics: Statistics) -> Plan:
-    """The first pass can reveal shapes that the source does not state, and so more to rewrite. Then there is a second."""
+    """A pass can reveal shapes that the source does not state, and so more to rewrite. Then there is a second."""
     signature = function.type_signature
     assert isinstance(signature, FunctionType)
     if function.free:

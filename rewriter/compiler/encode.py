@@ -32,7 +32,7 @@ _SELECTS = ("federated_select", "federated_secure_select")
 class Source:
     """The facts for some results, in which `inputs` may be free. `objects` are what stays outside, behind numbers.
 
-    `lacks_shapes` tells that some operation's shape is not among the facts: it is unknown, or a rule makes the operation.
+    `lacks_shapes` tells that the facts lack some operation's shape: it is unknown, or a rule makes the operation.
     """
 
     def __init__(self, results: Sequence[Term], inputs: Sequence[Reference] = ()) -> None:
