@@ -56,7 +56,7 @@ def reduce_axes(ufunc: np.ufunc, x: Array, axes: tuple[int, ...]) -> Array:
     elif ufunc is np.add and x.dtype.char in "fd" and x.flags.c_contiguous and axes[-1] - axes[0] < len(axes):
         ones, after = np.ones(length, x.dtype), math.prod(x.shape[axes[-1] + 1 :])
         result = x.reshape(rows, length) @ ones if after == 1 else ones @ x.reshape(-1, length, after)
-    elif length <= _SHORT_AXIS:
+    elif length <= min(_SHORT_AXIS, rows // _SHORT_AXIS):
         columns = np.moveaxis(x, axes, range(len(axes)))
         first, second, *others = (columns[index] for index in np.ndindex(columns.shape[: len(axes)]))
         result = ufunc(first, second)

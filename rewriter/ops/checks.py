@@ -13,7 +13,7 @@ BOOL, INT64 = np.dtype(np.bool_), np.dtype(np.int64)
 ANY, REAL, NUMBER, INTEGER, BITS, FLOAT = "biufU", "biuf", "iuf", "iu", "biu", "f"
 
 _KIND_NAMES = {"b": "bool", "i": "signed integer", "u": "unsigned integer", "f": "float", "U": "str"}
-_REAL_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefd"}
+_REAL_DTYPES: dict[str, np.dtype[Any]] = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefd"}
 _LARGEST = 2**63 - 1
 
 
@@ -30,7 +30,7 @@ def common_dtype(kinds: str, *specs: Spec) -> np.dtype[Any]:
 def named_dtype(name: Any) -> np.dtype[Any]:
     if name not in _REAL_DTYPES:
         raise TypeError(f"`dtype` must be one of {', '.join(_REAL_DTYPES)}, not {name!r}")
-    return np.dtype(name)
+    return _REAL_DTYPES[name]
 
 
 def check_integer(name: str, value: Any, lowest: int = -_LARGEST) -> None:

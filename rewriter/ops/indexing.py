@@ -57,7 +57,7 @@ def _take_spec(x: Spec, indices: Spec, *, axis: int) -> Spec:
     return Spec(x.dtype, replace_axis(x.shape, axis, *indices.shape))
 
 
-def _take_batched(x: Array, indices: Array, *, axis: int) -> Array:
+def _take_batched(x: Array, indices: Array, *, axis: int) -> Any:
     places = _places(indices, x.shape[axis + 1])
     if len(indices) == 1:
         return x.take(places[0], axis + 1)
@@ -209,7 +209,7 @@ def _compress_spec(x: Spec, mask: Spec, *, axis: int) -> Spec:
     return Spec(x.dtype, replace_axis(x.shape, axis, None))
 
 
-def _compress_batched(x: Array, mask: Array, *, axis: int) -> Array | None:
+def _compress_batched(x: Array, mask: Array, *, axis: int) -> Any:
     if mask.shape[1] != x.shape[axis + 1]:
         raise ValueError(f"a mask of {mask.shape[1]} does not fit an axis of {x.shape[axis + 1]}")
     counts = mask.sum(1)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.ops.batching import for_one, lift
+from rewriter.ops.builders import OnnxBuilder, Symbol
 from rewriter.ops.record import Array, Spec, define
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -28,7 +29,7 @@ def _threefry(key_high: Any, key_low: Any, counters: Any) -> Any:
 
 
 def _random_bits_spec(key: Spec, counters: Spec) -> Spec:
-    if key != (np.uint32, (2,)):
+    if key != Spec(np.dtype(np.uint32), (2,)):
         raise TypeError("`key` must be uint32[2]")
     if counters.dtype != np.uint64:
         raise TypeError(f"`counters` must be uint64, not {counters.dtype.name}")
@@ -39,10 +40,10 @@ def _random_bits_batched(key: Array, counters: Array) -> Any:
     return _threefry(lift(key[:, 0], counters.ndim), lift(key[:, 1], counters.ndim), counters)
 
 
+def _export_random_bits(b: OnnxBuilder, y: Spec, key: Symbol, counters: Symbol) -> Any:
+    return _threefry(b.take(key, b.constant(0), axis=0), b.take(key, b.constant(1), axis=0), counters)
+
+
 define(
-    "random_bits",
-    _random_bits_spec,
-    for_one(_random_bits_batched),
-    _random_bits_batched,
-    export=lambda b, y, key, counters: _threefry(*(b.take(key, b.constant(i), axis=0) for i in (0, 1)), counters),
+    "random_bits", _random_bits_spec, for_one(_random_bits_batched), _random_bits_batched, export=_export_random_bits
 )

@@ -204,7 +204,7 @@ class Inliner:
 
     def _sum(self, sequence: Term, result: Type) -> Recursion[Any]:
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, TensorType)]
-        zeros = (Literal(np.zeros(x.shape, np.float64 if x.dtype.kind == "f" else x.dtype)) for x in tensors)  # type: ignore[arg-type]
+        zeros = (Literal(np.zeros(x.shape, np.float64 if x.dtype.kind == "f" else x.dtype)) for x in tensors)
         zero = unflatten(result, zeros)
 
         def add(pair: Any) -> Recursion[Any]:

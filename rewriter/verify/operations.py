@@ -28,7 +28,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Application:
-    """An operation that succeeds on any arrays that fit `operands`. `specs` are their types, some sizes left unknown."""
+    """An operation that succeeds on any arrays that fit `operands`. `specs` are their types, some sizes unknown."""
 
     op: Op
     operands: tuple[Operand, ...]
@@ -67,6 +67,37 @@ def applications(
     hidden = unknown_sizes and op.name != "random_bits" and draw(st.booleans())
     specs = [Spec(x.dtype, tuple(None if hidden and draw(st.booleans()) else n for n in x.shape)) for x in operands]
     return Application(op, tuple(operands), tuple(specs), attributes)
+
+
+def edge_values(dtype: np.dtype[Any]) -> Array:
+    """A vector of the values at which operations tend to go wrong."""
+    if dtype.kind in "bU":
+        return np.array([False, True] if dtype.kind == "b" else ["", "a", "é"])
+    if dtype.kind != "f":
+        low, high, bits = np.iinfo(dtype).min, np.iinfo(dtype).max, 8 * dtype.itemsize
+        values = [low, low + 1, -7, -2, -1, 0, 1, 2, 3, 7, bits - 1, bits, high // 2, high // 2 + 1, high - 1, high]
+        return np.array([x for x in values if x >= low], dtype)
+    limits = np.finfo(dtype)
+    sizes: list[Any] = [
+        0,
+        limits.smallest_subnormal,
+        limits.tiny,
+        1e-5,
+        0.1,
+        0.5,
+        1 - limits.eps,
+        1,
+        1.5,
+        2,
+        2.5,
+        3,
+        8,
+        20,
+        88,
+    ]
+    sizes += [128, 256, 710, 1000, 2.0**31, 2.0**63, limits.max, np.inf]
+    with np.errstate(over="ignore"):
+        return np.array([np.nan, *sizes, *(-float(x) for x in sizes)], dtype)
 
 
 def same_bits(first: Array, second: Array) -> bool:

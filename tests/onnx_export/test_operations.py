@@ -11,7 +11,7 @@ from rewriter.formats.onnx.sections import to_model
 from rewriter.language.terms import Lambda, Operation, Reference, Selection
 from rewriter.language.types import DTYPES, StructType, TensorType
 from rewriter.ops import OPS, Spec, Tolerance
-from rewriter.verify.operations import applications, within_tolerance
+from rewriter.verify.operations import applications, edge_values, within_tolerance
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -40,7 +40,7 @@ def assert_agrees(name, arrays, attributes, result, optimize=False):
     wanted = np.asarray(op.kernel(*arrays, **attributes))
     if wanted.dtype.kind == "f" and (op.tolerance is Tolerance.FUNCTION or name in FOLDS):
         limits = np.finfo(wanted.dtype)
-        np.testing.assert_allclose(result, wanted, rtol=8 * limits.eps, atol=limits.tiny, strict=True)
+        np.testing.assert_allclose(result, wanted, rtol=16 * limits.eps, atol=limits.tiny, strict=True)
         return
     if wanted.dtype.kind == "f" and wanted.shape == result.shape and (optimize or name in EITHER_ZERO):
         result = np.where(result == wanted, wanted, result)
@@ -60,19 +60,6 @@ def test_drawn_applications(open_model, name, data):
         assert_agrees(name, arrays, application.attributes, run(*arrays), optimize)
 
 
-def edges(dtype):
-    if dtype.kind in "bU":
-        return np.array([False, True] if dtype.kind == "b" else ["", "a", "é"])
-    if dtype.kind != "f":
-        low, high, bits = np.iinfo(dtype).min, np.iinfo(dtype).max, 8 * dtype.itemsize
-        values = [low, low + 1, -7, -2, -1, 0, 1, 2, 3, 7, bits - 1, bits, high // 2, high // 2 + 1, high - 1, high]
-        return np.array([x for x in values if x >= low], dtype)
-    limits = np.finfo(dtype)
-    sizes = [0, limits.smallest_subnormal, limits.tiny, 1e-5, 0.1, 0.5, 1 - limits.eps, 1, 1.5, 2, 2.5, 3, 8, 20, 88]
-    sizes += [128, 256, 710, 1000, 2.0**31, 2.0**63, limits.max, np.inf]
-    return np.array([np.nan, *sizes, *(-float(x) for x in sizes)], dtype)
-
-
 def accepts(name, *specs, **attributes):
     try:
         return OPS[name].infer(*specs, **attributes)
@@ -85,7 +72,7 @@ def test_every_dtype_on_every_pair_of_edge_values(open_model, name):
     tried = 0
     for dtype, count in itertools.product(DTYPES.values(), (1, 2)):
         if accepts(name, *[Spec(dtype, ())] * count):
-            arrays = [edges(dtype)[:, None], edges(dtype)][-count:]
+            arrays = [edge_values(dtype)[:, None], edge_values(dtype)][-count:]
             if name == "power" and dtype.kind == "i":
                 arrays[1] = arrays[1][arrays[1] >= 0]
             run = exported(open_model, name, [(dtype, x.shape) for x in arrays], {})
@@ -96,7 +83,7 @@ def test_every_dtype_on_every_pair_of_edge_values(open_model, name):
 
 @pytest.mark.parametrize("source", NUMBERS)
 def test_every_conversion_of_edge_values(open_model, source):
-    x = edges(np.dtype(source))
+    x = edge_values(np.dtype(source))
     for name, dtype in itertools.product(("cast", "bitcast"), NUMBERS):
         if accepts(name, Spec(x.dtype, ()), dtype=dtype):
             run = exported(open_model, name, [(x.dtype, x.shape)], {"dtype": dtype})

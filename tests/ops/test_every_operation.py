@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rewriter.language.terms import Operation, Reference
-from rewriter.language.types import TensorType
+from rewriter.language.types import DTYPES, TensorType
 from rewriter.ops import OPS, Spec
-from rewriter.verify.operations import applications, within_tolerance
+from rewriter.verify.operations import applications, edge_values, within_tolerance
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -57,3 +57,24 @@ def test_typing_rule_and_batched_form_agree_with_kernel(name, data):
         out = np.empty_like(together)
         assert op.batched(*batches, out=out) is out
         assert within_tolerance(op, participants[0], attributes, out[0, ...])
+
+
+def takes_two(op, dtype):
+    try:
+        return op.elementwise and not op.attributes and op.infer(Spec(dtype, ()), Spec(dtype, ()))
+    except TypeError:
+        return False
+
+
+@pytest.mark.parametrize("op", [op for op in OPS.values() if any(takes_two(op, d) for d in DTYPES.values())], ids=repr)
+def test_a_scalar_operand_gives_what_a_tensor_of_it_does(op):
+    """NumPy has loops of its own for scalars, and for the elements that do not fill a vector register."""
+    for dtype in (dtype for dtype in DTYPES.values() if takes_two(op, dtype)):
+        values = edge_values(dtype)
+        values = values[values >= 0] if op.name == "power" and dtype.kind == "i" else values
+        for i in range(len(values)):
+            scalar, full = values[i, ...], np.full_like(values, values[i])
+            assert within_tolerance(op, [values, full], {}, op.kernel(values, scalar))
+            assert within_tolerance(op, [full, values], {}, op.kernel(scalar, values))
+            assert within_tolerance(op, [full[:1], full[:1]], {}, op.kernel(full, full)[:1])
+            assert within_tolerance(op, [full[::-1], values[::-1]], {}, op.kernel(full, values)[::-1])

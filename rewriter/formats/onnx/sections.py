@@ -145,10 +145,10 @@ class _Translation:
             self._values(sites, known)
             return known
         sites = [site for site in sites if not isinstance(site.term, Literal | Reference)]
-        values = {site: self._wires(site.term.type_signature) for site in sites}
+        values: dict[Site | Scope, _Value] = {site: self._wires(site.term.type_signature) for site in sites}
         wires = [wire for value in values.values() for wire in value]
         self._if(runs, wires, lambda: self._values(sites, known.new_child()), lambda: list(map(self._blank, wires)))
-        return known.new_child({**values})
+        return known.new_child(values)
 
     def _blank(self, wire: Wire) -> Wire:
         if isinstance(wire, Column):
