@@ -8,11 +8,29 @@ from hypothesis import strategies as st
 
 from rewriter.language.program import Program
 from rewriter.language.terms import Lambda, Reference, Selection, Struct, Term, call_intrinsic
-from rewriter.language.types import CLIENTS, SERVER, FederatedType, FunctionType, Placement, StructType, Type, leaves
+from rewriter.language.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    FunctionType,
+    Placement,
+    StructType,
+    TensorType,
+    Type,
+    leaves,
+)
 from rewriter.runtime.topology import Topology
 from rewriter.verify.strategies.choices import Choices
 from rewriter.verify.strategies.control import CONTROL_STEPS
-from rewriter.verify.strategies.data import Palette, draw_length, draw_names, draw_topology, draw_type, draw_value
+from rewriter.verify.strategies.data import (
+    Palette,
+    draw_length,
+    draw_names,
+    draw_tensor_type,
+    draw_topology,
+    draw_type,
+    draw_value,
+)
 from rewriter.verify.strategies.placed import (
     DOWN_STEPS,
     EVAL_STEPS,
@@ -41,6 +59,14 @@ class Inputs(NamedTuple):
 
 def _top(draw: st.DrawFn, size: int, rounding: bool, placed_steps: tuple[Step, ...] = ()) -> Scope:
     return Scope(Choices(draw), Grammar(_LOCAL_STEPS, placed_steps, rounding), size, local=not placed_steps)
+
+
+def _draw_parameter(choose: Choices) -> Type:
+    """Any type of data, but mostly one that holds floats, so that little of a program is constant."""
+    type_ = draw_type(choose)
+    if any(isinstance(leaf, TensorType) and leaf.dtype.kind == "f" for leaf in leaves(type_)) or choose.one_in(3):
+        return type_
+    return StructType(zip(draw_names(choose, 2), (type_, draw_tensor_type(choose, "f"))))
 
 
 @st.composite
@@ -86,7 +112,7 @@ def local_programs(draw: st.DrawFn, *, rounding: bool = True, size: int = 8) -> 
         return gathered(scope.unused(lambda type_: type_.is_local_data, scope.data, most=4))
 
     top = _top(draw, size, rounding)
-    return top.lambda_(None if top.choose.one_in(12) else draw_type(top.choose), body)
+    return top.lambda_(None if top.choose.one_in(20) else _draw_parameter(top.choose), body)
 
 
 def _result_at(placement: Placement, scope: Scope) -> Term:
@@ -107,7 +133,7 @@ def one_placement_programs(draw: st.DrawFn, *, rounding: bool = True, size: int 
         return _result_at(placement, scope)
 
     top = _top(draw, size, rounding, (*work_at(placement) * 2, *_AROUND))
-    parameter = FederatedType(draw_type(top.choose), placement, placement is SERVER or top.choose.one_in(3))
+    parameter = FederatedType(_draw_parameter(top.choose), placement, placement is SERVER or top.choose.one_in(3))
     function = top.lambda_(None if top.choose.one_in(10) else parameter, body, local=False)
     return function.result if top.choose.one_in(8) else function
 
@@ -132,7 +158,7 @@ def rounds(draw: st.DrawFn, *, rounding: bool = True, size: int = 8, map_reduce:
 
     top = _top(draw, size, rounding, (*UP_STEPS, *OTHER_STEPS, *DOWN_STEPS * 3, *_WORK, *_AROUND))
     choose = top.choose
-    fields: list[Type] = [FederatedType(draw_type(choose), CLIENTS)]
+    fields: list[Type] = [FederatedType(_draw_parameter(choose), CLIENTS)]
     for _ in range(choose.pick((1, 1, 2, 3, 0))):
         member, placement = draw_type(choose), choose.pick((SERVER, SERVER, None, CLIENTS))
         fields.append(
@@ -159,7 +185,7 @@ def _map_reduce_round(top: Scope, size: int) -> Lambda:
         return Struct([call_intrinsic("federated_apply", update, both), output])
 
     state = FederatedType(draw_type(top.choose), SERVER)
-    parameter = StructType(zip(draw_names(top.choose, 2), (state, FederatedType(draw_type(top.choose), CLIENTS))))
+    parameter = StructType(zip(draw_names(top.choose, 2), (state, FederatedType(_draw_parameter(top.choose), CLIENTS))))
     old_state = Selection(Reference("round", parameter), index=0)
     return top.lambda_(parameter, body, local=False, name="round")
 

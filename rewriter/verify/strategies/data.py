@@ -72,7 +72,7 @@ def _elements(dtype: np.dtype[Any], rounding: bool, extreme: bool) -> Array:
     if extreme and dtype.kind == "f":
         info = np.finfo(dtype)
         huge_and_tiny = (info.max, info.min, info.smallest_subnormal, info.eps) if rounding else ()
-        elements[176:] = np.resize((-0.0, np.inf, np.nan, -0.0, -np.inf, *huge_and_tiny), 80)
+        elements[176:] = np.resize((-0.0, np.inf, np.nan, -0.0, -np.inf, -0.0, *huge_and_tiny), 80)
     elif extreme:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         elements[176:] = np.resize(np.array((high, low, high - 1, low + 1, high // 2 + 1, 64), dtype), 80)

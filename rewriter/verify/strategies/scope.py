@@ -108,11 +108,11 @@ class Scope:
         return Reference(name, type_)
 
     def find(self, wanted: Callable[[Any], object]) -> Term | None:
-        """A term at hand whose type is wanted; more often a recent one, and one that nothing uses yet."""
+        """A term at hand whose type is wanted; more often one that is recent, unused, and not a constant."""
         found = [term for term in self.terms if wanted(term.type_signature)]
         if not found:
             return None
-        term = self.choose.recent(sorted(found, key=lambda each: each not in self.used))
+        term = self.choose.recent(sorted(found, key=lambda each: (bool(each.free), each not in self.used)))
         self.used.add(term)
         return term
 
@@ -136,7 +136,7 @@ class Scope:
     def unused(self, wanted: Callable[[Type], bool], fallback: Callable[[], Term], most: int = 2) -> list[Term]:
         """The latest terms that nothing uses yet, to keep as much of the work alive as a result can hold."""
         unused = [term for term in self.terms if term not in self.used and wanted(term.type_signature)]
-        latest = unused[-1 - self.choose.below(most) :] or [fallback()]
+        latest = unused[-min(most, 1 + self.choose.below(3 * most)) :] or [fallback()]
         self.used.update(latest)
         return latest
 

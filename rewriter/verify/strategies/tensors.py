@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from rewriter.language.terms import Block, Literal, Operation, Reference, Term
+from rewriter.language.terms import Block, Literal, Operation, Reference, Struct, Term
 from rewriter.language.types import TensorType
 from rewriter.ops import OPS, Spec, Tolerance
 from rewriter.verify.operations import Application, Operand, applications
@@ -108,6 +108,16 @@ def _near_identity(scope: Scope) -> Term:
         lambda: Operation(first, Operation(first, x, special), _special(scope, x)),
     ]
     return _first_valid(choose.pick(forms), lambda: Operation("multiply", x, special))
+
+
+def _with_zero_or_one(scope: Scope) -> Term:
+    """The rules that are most tempting and most often wrong for floats, several at a time."""
+    x = scope.tensor(scope.choose.pick(("f", "f", "iuf")))
+    dtype = tensor_type(x).dtype
+    number = Literal(np.array(scope.choose.pick((0, 0, 1, -0.0))).astype(dtype))
+    operands = (number, x) if scope.choose.one_in(4) else (x, number)
+    names = ("multiply", "add", "subtract", "divide" if dtype.kind == "f" else "floor_divide")
+    return Struct([Operation(name, *operands) for name in names])
 
 
 def _casts(scope: Scope) -> Term:
@@ -211,6 +221,7 @@ TENSOR_STEPS: tuple[Step, ...] = (
     *(_any_operation,) * 6,
     _reduction,
     _reduction,
+    *(_with_zero_or_one,) * 3,
     _constant,
     _casts,
     _where,
