@@ -3,6 +3,7 @@
 import numpy as np
 
 import rewriter as rw
+from benchmarks.running_cases import EXAMPLES, our_round
 
 SCALARS = rw.FederatedType(np.float32, rw.CLIENTS)
 
@@ -58,3 +59,8 @@ def aggregations(size):
         return state, rw.federated_zip(totals)
 
     return program
+
+
+def fedavg(_size):
+    """One round of softmax regression, with five unrolled steps at each client."""
+    return our_round(rw, EXAMPLES)

@@ -132,18 +132,22 @@ class Layout:
             return
         output = packed(list(outputs.values()))
         terms, paths = self._gather(output, venue, {})
-        if venue is None:
+        if venue is None or (not terms and venue is not _CLIENTS):
             argument = Struct(terms) if len(terms) > 1 else terms[0] if terms else None
             result: Term = Call(section(argument.type_signature if argument else None, paths, output), argument)
+            result = call_intrinsic(venue[2], result) if venue else result
         else:
             map_, zip_, bring = venue
             terms = [x if x.type_signature.has_placement else call_intrinsic(bring, x) for x in terms or [Struct([])]]
-            result = terms[0] if len(terms) == 1 else call_intrinsic(zip_, Struct(terms))
-            function = section(result.type_signature.parts[0], paths, output)
-            mapped = call_intrinsic(map_, function, result)
-            # A section that only picks a field is a selection.
-            picked = _picked(function.function.result, result)
-            result = picked if picked and picked.type_signature == mapped.type_signature else mapped
+            argument = terms[0] if len(terms) == 1 else call_intrinsic(zip_, Struct(terms))
+            function = section(argument.type_signature.parts[0], paths, output)
+            result = call_intrinsic(map_, function, argument)
+            # A section that only picks a field is a selection, unless a result would turn all-equal by it.
+            picked = _picked(function.function.result, argument)
+            if picked and (
+                picked.type_signature == result.type_signature or all(key[0] != "result" for key in outputs)
+            ):
+                result = picked
         for index, key in enumerate(outputs):
             self._returned[key] = select(result, (index,) if len(outputs) > 1 else ())
 
@@ -194,7 +198,8 @@ def _picked(body: Term, argument: Term) -> Term | None:
     if isinstance(body, Selection):
         whole = _picked(body.source, argument)
         return whole and Selection(whole, index=body.index)
-    return argument if isinstance(body, Reference) else None
+    unchanged = isinstance(body, Reference) or body is Struct([])
+    return argument if unchanged and body.type_signature == argument.type_signature.parts[0] else None
 
 
 def _called(function: Term) -> Term:
