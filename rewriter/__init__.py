@@ -6,6 +6,7 @@ from rewriter.api.compiling import compile, consolidate_and_extract_local_proces
 from rewriter.api.computation import Computation, interpret
 from rewriter.api.data import clients_from_table
 from rewriter.api.decorators import federated_computation, local_computation
+from rewriter.api.distributing import dask_runtime
 from rewriter.api.explaining import explain
 from rewriter.api.exporting import export_onnx
 from rewriter.api.files import load, parse, save
@@ -20,7 +21,6 @@ from rewriter.language.limits import LimitError
 from rewriter.language.terms import (
     Block,
     Call,
-    Foreign,
     Intrinsic,
     Lambda,
     Literal,
@@ -84,7 +84,6 @@ __all__ = [
     "Computation",
     "Config",
     "FederatedType",
-    "Foreign",
     "FunctionType",
     "Intrinsic",
     "Lambda",
@@ -110,6 +109,7 @@ __all__ = [
     "compile",
     "cond",
     "consolidate_and_extract_local_processing",
+    "dask_runtime",
     "explain",
     "export_onnx",
     "federated_aggregate",

@@ -39,6 +39,9 @@ class Computation(Program):
         return f"<Computation {self.name}: {self.type_signature}>"
 
 
+Term.runner = Computation
+
+
 class CompiledComputation(Computation):
     """A computation in canonical form. `stages` are its exchanges with the clients; `statistics`, the e-graph's."""
 

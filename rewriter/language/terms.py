@@ -52,8 +52,9 @@ class Term:
     children: tuple[Term, ...]
     free: frozenset[Reference]
 
-    # The printer needs the classes below, so it installs itself here.
+    # Printing and running both need the classes below, so they install themselves here.
     printer: ClassVar[Callable[[Term], str]]
+    runner: ClassVar[Callable[[Term], Callable[..., Any]]]
 
     @classmethod
     def _create(cls, key: tuple[Any, ...], type_: Type, children: tuple[Term, ...], **fields: Any) -> Self:
@@ -80,6 +81,12 @@ class Term:
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a term is immutable")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the term as a computation, which is compiled once."""
+        if "_computation" not in vars(self):
+            vars(self)["_computation"] = Term.runner(self)
+        return vars(self)["_computation"](*args, **kwargs)
 
     def __str__(self) -> str:
         return Term.printer(self)

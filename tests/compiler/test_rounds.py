@@ -173,3 +173,9 @@ def test_a_program_of_functions_is_refused():
 def test_operations_that_rules_make_are_simplified_too(body):
     compiled = rw.compile(rw.parse(f"(x:{{int32[2]}}@CLIENTS -> {body})"))
     assert rw.compile(compiled).term is compiled.term
+
+
+def test_a_parsed_term_can_be_called_and_traced():
+    double = rw.parse("(x:int32 -> add(x,x))")
+    assert double(2) == 4
+    assert rw.federated_computation(lambda x: rw.federated_map(double, x), INTEGERS)([1, 2]) == [2, 4]
