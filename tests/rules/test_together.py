@@ -32,7 +32,7 @@ TOPICS = {
 
 def attributes(name, shape, draw):
     axis = draw.randrange(len(shape) or 1)
-    start, stop = sorted(draw.choices(range((shape and shape[axis] or 3) + 1), k=2))
+    start, stop = sorted(draw.choices(range(((shape or [3])[axis] or 3) + 1), k=2))
     return {
         "cast": {"dtype": draw.choice(DTYPES)},
         "transpose": {"axes": tuple(draw.sample(range(len(shape)), len(shape)))},
