@@ -21,7 +21,7 @@ def difference(
     if isinstance(type_, FederatedType):
         return difference(type_.member if type_.all_equal else SequenceType(type_.member), first, second, alike, path)
     assert isinstance(type_, StructType | SequenceType), f"values of type {type_} cannot be compared"
-    first, second = (list((named_fields(x) or dict(enumerate(x))).values()) for x in (first, second))
+    first, second = (list(fields.values() if (fields := named_fields(x)) else x) for x in (first, second))
     parts = type_.parts if isinstance(type_, StructType) else type_.parts * len(first)
     if not len(parts) == len(first) == len(second):
         return f"{path}, a {type_}, has {len(first)} or {len(second)} elements"

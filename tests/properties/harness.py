@@ -17,6 +17,7 @@ KINDS = {
     "local": strategies.local_programs,
     "one_placement": lambda **options: strategies.one_placement_programs(**options).filter(lambda term: not term.free),
     "round": strategies.rounds,
+    "unlawful_round": lambda **options: strategies.rounds(lawful=False, **options),
 }
 
 

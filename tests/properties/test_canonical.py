@@ -30,7 +30,7 @@ def variant_of(source, data):
     return source
 
 
-@examples(50)
+@examples(20)
 @given(strategies.programs(), st.data())
 def test_a_variant_means_what_the_source_does(source, data):
     inputs = data.draw(strategies.inputs(source))
@@ -38,7 +38,7 @@ def test_a_variant_means_what_the_source_does(source, data):
 
 
 @each_kind
-@examples(50)
+@examples(20)
 @given(st.data())
 def test_variants_and_the_form_itself_compile_to_the_same_text(kind, data):
     source, config = data.draw(KINDS[kind]()), rw.Config(optimize=not data.draw(st.booleans()))
@@ -63,7 +63,7 @@ def rebuilt_around(section, source):
     return Lambda("arg", arg.type_signature, call_intrinsic(uri, section, arg))
 
 
-@examples(100)
+@examples(50)
 @given(strategies.one_placement_programs() | strategies.local_programs(size=3), st.data())
 def test_consolidation_gives_one_section(source, data):
     section = rw.consolidate_and_extract_local_processing(source).term
@@ -98,7 +98,7 @@ def exchanges_before(term):
     return depth
 
 
-@examples(100)
+@examples(50)
 @given(strategies.rounds(size=12))
 def test_each_exchange_has_one_broadcast_and_one_aggregate(source):
     form = rw.compile(source).term

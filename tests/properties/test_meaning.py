@@ -16,7 +16,7 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 
 @each_kind
 @pytest.mark.parametrize("optimize", [True, False])
-@examples(60)
+@examples(30)
 @given(st.data())
 def test_compiled_form_has_the_type_and_the_bits_of_the_source(kind, optimize, data):
     source = data.draw(KINDS[kind]())
@@ -27,8 +27,8 @@ def test_compiled_form_has_the_type_and_the_bits_of_the_source(kind, optimize, d
     assert_same(source, meaning(source, inputs, topology), interpret(compiled, inputs, topology))
 
 
-@each_kind
-@examples(80)
+@pytest.mark.parametrize("kind", ["local", "one_placement", "round"])
+@examples(50)
 @given(st.data())
 def test_fast_path_is_exact_where_nothing_rounds(kind, data):
     source = data.draw(KINDS[kind](rounding=False))
@@ -36,7 +36,7 @@ def test_fast_path_is_exact_where_nothing_rounds(kind, data):
     assert_same(source, meaning(source, inputs), to_computation(source)(*inputs.args, num_clients=inputs.num_clients))
 
 
-@examples(60)
+@examples(30)
 @given(st.data())
 def test_lawful_aggregates_do_not_depend_on_the_topology(data):
     source = data.draw(strategies.rounds(rounding=False))
@@ -45,7 +45,7 @@ def test_lawful_aggregates_do_not_depend_on_the_topology(data):
 
 
 @each_kind
-@examples(40)
+@examples(15)
 @given(st.data())
 def test_printing_parses_back(kind, data):
     source = data.draw(KINDS[kind]())

@@ -40,7 +40,7 @@ class Prover:
         states = [self._symbols.unknown(self._aggregate.state, defined=False) for _ in range(3)]
         reachable = [fact(_elements(state)) for state in states for fact in self._invariant]
         if equation.sides is not None:
-            return self._holding(reachable, self._equal(*equation.sides(self._steps, *states[: equation.count])))
+            return self._holding(reachable, self._equal(*equation.sides(self._steps, *states[: equation.arity])))
         (a, b, both), (item, finite) = states, self._client()
         accumulate, merge = self._steps.accumulate, self._steps.merge
         base = self._equal(merge(a, accumulate(self._steps.zero, item)), accumulate(a, item))
@@ -58,7 +58,7 @@ class Prover:
 
     def suspects(self, equation: Equation) -> Iterator[Groups]:
         """Client values at which the sides differ in this reading, the fewest clients first."""
-        for sizes in sorted(itertools.product((1, 2), repeat=equation.count), key=sum):
+        for sizes in sorted(itertools.product((1, 2), repeat=equation.arity), key=sum):
             clients = [[self._client() for _ in range(size)] for size in sizes]
             finite = [fact for group in clients for _, facts in group for fact in facts]
             groups = [[item for item, _ in group] for group in clients]

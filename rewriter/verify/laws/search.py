@@ -58,7 +58,7 @@ def search(judge: Judge, equation: Equation, item: Type, seconds: float, with_na
 
     refuting = None
     with suppress(NoSuchExample):
-        refuting = find(_groups(item, equation.count, with_nan), refutes, settings=_SETTINGS)
+        refuting = find(_groups(item, equation.arity, with_nan), refutes, settings=_SETTINGS)
     return Search(refuting, len(verdicts), failures[-1] if failures else None)
 
 

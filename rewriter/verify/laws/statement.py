@@ -62,7 +62,7 @@ class Equation(NamedTuple):
 
     left: str
     right: str
-    count: int
+    arity: int
     sides: Callable[..., tuple[Any, Any]] | None
 
     def at(self, steps: Steps, groups: Groups) -> tuple[Any, Any]:

@@ -116,8 +116,7 @@ class Symbols:
             return operands[0] if self._collapsed else np.asarray(term.op.kernel(*operands, **attributes), object)
         if name in _FOLDS:
             axes = attributes["axes"]
-            rows = np.moveaxis(operands[0], axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
-            rows = list(map(list, rows))
+            rows = np.moveaxis(operands[0], axes, range(-len(axes), 0)).reshape(math.prod(shape), -1).tolist()
             if may_round(term) and self.reading is MACHINE:
                 return _array([self._rounded(term, row) for row in rows], shape)
             return _array([reduce(partial(self.apply, _FOLDS[name]), row) for row in rows], shape)

@@ -35,6 +35,7 @@ from rewriter.verify.strategies.placed import (
     DOWN_STEPS,
     EVAL_STEPS,
     OTHER_STEPS,
+    UNLAWFUL_STEPS,
     UP_STEPS,
     is_at,
     value_at,
@@ -90,7 +91,7 @@ def inputs(draw: st.DrawFn, comp: Program | Term, *, rounding: bool = True, num_
     num_clients = choose.pick((1, 2, 3, 3, 4, 5, 7, 0)) if num_clients is None else num_clients
     if parameter is None:
         return Inputs((), num_clients)
-    value = draw_value(choose, parameter, Palette(rounding, choose.one_in(2)), draw_length(choose), num_clients)
+    value = draw_value(choose, parameter, Palette(rounding, bool(choose.below(3))), draw_length(choose), num_clients)
     return Inputs(value if isinstance(parameter, StructType) else (value,), num_clients)
 
 
@@ -139,13 +140,17 @@ def one_placement_programs(draw: st.DrawFn, *, rounding: bool = True, size: int 
 
 
 @st.composite
-def rounds(draw: st.DrawFn, *, rounding: bool = True, size: int = 8, map_reduce: bool = False) -> Lambda:
+def rounds(
+    draw: st.DrawFn, *, rounding: bool = True, size: int = 8, map_reduce: bool = False, lawful: bool = True
+) -> Lambda:
     """Whole programs, with any number of exchanges, and with parameters and results at every placement.
 
-    With `map_reduce`, only those that a `MapReduceForm` can hold. Every aggregate is lawful, rounding aside.
+    With `map_reduce`, only those that a `MapReduceForm` can hold. Every aggregate obeys the laws, rounding aside,
+    unless `lawful` is false.
     """
+    up = UP_STEPS if lawful else (*UP_STEPS, *UNLAWFUL_STEPS)
     if map_reduce:
-        return _map_reduce_round(_top(draw, size, rounding, _WORK), size)
+        return _map_reduce_round(_top(draw, size, rounding, _WORK), size, up)
 
     def body(scope: Scope, _: Term) -> Term:
         scope.grow(size)
@@ -156,7 +161,7 @@ def rounds(draw: st.DrawFn, *, rounding: bool = True, size: int = 8, map_reduce:
     def placed(type_: Type) -> bool:
         return isinstance(type_, FederatedType) or (isinstance(type_, StructType) and all(map(placed, leaves(type_))))
 
-    top = _top(draw, size, rounding, (*UP_STEPS, *OTHER_STEPS, *DOWN_STEPS * 3, *_WORK, *_AROUND))
+    top = _top(draw, size, rounding, (*up, *OTHER_STEPS, *DOWN_STEPS * 3, *_WORK, *_AROUND))
     choose = top.choose
     fields: list[Type] = [FederatedType(_draw_parameter(choose), CLIENTS)]
     for _ in range(choose.pick((1, 1, 2, 3, 0))):
@@ -168,13 +173,13 @@ def rounds(draw: st.DrawFn, *, rounding: bool = True, size: int = 8, map_reduce:
     return top.lambda_(parameter, body, local=False)
 
 
-def _map_reduce_round(top: Scope, size: int) -> Lambda:
+def _map_reduce_round(top: Scope, size: int, up: tuple[Step, ...]) -> Lambda:
     def body(scope: Scope, _: Term) -> Term:
         scope.grammar = replace(scope.grammar, placed_steps=(*DOWN_STEPS * 12, *_WORK, *_AROUND), recapture=False)
         scope.grow(size // 2)
         # A function that broadcasts must not meet the result of an aggregate.
         scope.terms = [term for term in scope.terms if not term.type_signature.has_function]
-        scope.grammar = replace(scope.grammar, placed_steps=(*UP_STEPS * 3, *_WORK, *_AROUND))
+        scope.grammar = replace(scope.grammar, placed_steps=(*up * 3, *_WORK, *_AROUND))
         scope.grow(size)
         output = _result_at(SERVER, scope)
         both = zipped(SERVER, Struct([value_at(SERVER, scope), old_state]))

@@ -1,4 +1,4 @@
-"""Drawn calls of `federated_aggregate` whose `zero`, `accumulate` and `merge` obey the laws, rounding aside."""
+"""Drawn calls of `federated_aggregate` whose operands obey the laws, rounding aside, and calls whose operands need not."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +8,8 @@ import numpy as np
 
 from rewriter.language.terms import Call, Lambda, Literal, Operation, Reference, Selection, Struct, Term, call_intrinsic
 from rewriter.language.types import StructType, TensorType, Type
-from rewriter.verify.strategies.data import draw_names, draw_tensor_type
-from rewriter.verify.strategies.scope import Scope, tensor_type
+from rewriter.verify.strategies.data import draw_names, draw_tensor_type, widen
+from rewriter.verify.strategies.scope import Scope, Unavailable, gathered, tensor_type
 
 
 class Monoid(NamedTuple):
@@ -85,6 +85,18 @@ _MONOIDS: list[tuple[str, Callable[[Scope, TensorType], Monoid]]] = [
     ("iu", _sorted_list),
     ("iu", _top_two),
 ]
+
+
+def draw_unlawful_aggregate(scope: Scope, value: Term) -> Term:
+    """Any `zero`, `accumulate` and `merge` of the right types."""
+    zero = gathered([scope.data() for _ in range(scope.choose.pick((2, 1, 3)))])
+    state = widen(scope.choose, zero.type_signature) if scope.choose.one_in(3) else zero.type_signature
+    steps = [scope.function(StructType([state, second]), state) for second in (value.type_signature.parts[0], state)]
+    try:
+        return call_intrinsic("federated_aggregate", value, zero, *steps, scope.function(state))
+    except TypeError:
+        # A function that was at hand may take a wider state than the others do.
+        raise Unavailable from None
 
 
 def draw_aggregate(scope: Scope, value: Term) -> Term:

@@ -1,9 +1,19 @@
 """Steps of control flow and of sequences. Every drawn loop ends."""
 
 from rewriter.language.intrinsics import row_type
-from rewriter.language.terms import Lambda, Literal, Operation, Reference, Selection, Struct, Term, call_intrinsic
+from rewriter.language.terms import (
+    Block,
+    Lambda,
+    Literal,
+    Operation,
+    Reference,
+    Selection,
+    Struct,
+    Term,
+    call_intrinsic,
+)
 from rewriter.language.types import SequenceType, StructType, TensorType
-from rewriter.verify.strategies.scope import Scope, Step, cast, tensor_type
+from rewriter.verify.strategies.scope import Scope, Step, Unavailable, cast, tensor_type
 from rewriter.verify.strategies.structure import tensors_in
 
 _BOOL, _INT32, _INT64 = TensorType("bool"), TensorType("int32"), TensorType("int64")
@@ -25,6 +35,23 @@ def _guarded_lookup(scope: Scope) -> Term:
     )
     lookup, default = Operation("take", table, index, axis=0), scope.literal(TensorType(tensor_type(table).dtype))
     return call_intrinsic("cond", fits, Lambda(None, None, lookup), Lambda(None, None, default))
+
+
+def _fallible(scope: Scope) -> Term:
+    """Work that fails on some data, or on all: it must stay where it is, in case that place is never reached."""
+    if scope.budget > 2 and not scope.choose.one_in(4):
+        raise Unavailable
+    x = scope.tensor()
+    match scope.choose.pick(("check", "take", "take", "shapes")):
+        case "check":
+            return Operation("check", x, scope.of_type(_BOOL), message="a drawn check fails")
+        case "take":
+            return Operation(
+                "take", scope.of_type(TensorType(tensor_type(x).dtype, [2])), scope.of_type(_INT32), axis=0
+            )
+    two, three = (scope.of_type(TensorType(tensor_type(x).dtype, [size])) for size in (2, 3))
+    unknown = Reference("x", TensorType(tensor_type(x).dtype, [None]))
+    return Operation("maximum", Block([("x", two)], unknown), three)
 
 
 def _while_loop(scope: Scope) -> Term:
@@ -82,4 +109,4 @@ def _sequence(scope: Scope) -> Term:
     return call_intrinsic("cond", any_element, first, scope.function(None, element))
 
 
-CONTROL_STEPS: tuple[Step, ...] = (_cond, _cond, _guarded_lookup, _while_loop, _scan, *(_sequence,) * 10)
+CONTROL_STEPS: tuple[Step, ...] = (_cond, _cond, _guarded_lookup, _fallible, _while_loop, _scan, *(_sequence,) * 10)

@@ -16,6 +16,7 @@ _DTYPES = [DTYPES[name] for name in (*_COMMON_DTYPES, *DTYPES) if name != "str"]
 _SHAPES: list[Shape] = [(), (), (), (), (2,), (2,), (3,), (1,), (2, 3), (2, 2), (1, 2), (0,), (2, 1, 2)]
 _OPEN_SHAPES: list[Shape] = [(None,), (None,), (None, 2), (2, None)]
 _FIELD_NAMES = ("a", "b", "c", "x", "count", "two words", 'say "hi"', "<[0]>", "a\\b\n", "é", "let", "0")
+_FIRST_EXTREME = 176
 _STRINGS = ("", "a", "b", "ab", 'say "hi"', "a\\b\n", "é")
 
 
@@ -72,10 +73,14 @@ def _elements(dtype: np.dtype[Any], rounding: bool, extreme: bool) -> Array:
     if extreme and dtype.kind == "f":
         info = np.finfo(dtype)
         huge_and_tiny = (info.max, info.min, info.smallest_subnormal, info.eps) if rounding else ()
-        elements[176:] = np.resize((-0.0, np.inf, np.nan, -0.0, -np.inf, -0.0, *huge_and_tiny), 80)
+        elements[_FIRST_EXTREME:] = np.resize(
+            (-0.0, np.inf, np.nan, -0.0, -np.inf, -0.0, *huge_and_tiny), 256 - _FIRST_EXTREME
+        )
     elif extreme:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        elements[176:] = np.resize(np.array((high, low, high - 1, low + 1, high // 2 + 1, 64), dtype), 80)
+        elements[_FIRST_EXTREME:] = np.resize(
+            np.array((high, low, high - 1, low + 1, high // 2 + 1, 64), dtype), 256 - _FIRST_EXTREME
+        )
     return elements
 
 
@@ -94,6 +99,8 @@ def draw_array(choose: Choices, type_: TensorType, palette: Palette, length: int
     """An array in which each unknown dimension has this length."""
     shape = [length if size is None else size for size in type_.shape]
     indices = np.frombuffer(choose.bytes(math.prod(shape)), np.uint8)
+    if palette.extreme and choose.one_in(3):
+        indices = _FIRST_EXTREME + indices % (256 - _FIRST_EXTREME)
     return _elements(type_.dtype, *palette)[indices].reshape(shape)
 
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from rewriter.language.terms import Literal, Operation, Struct, Term, call_intrinsic
+from rewriter.language.terms import Lambda, Literal, Operation, Reference, Struct, Term, call_intrinsic
 from rewriter.language.types import CLIENTS, SERVER, FederatedType, Placement, StructType, TensorType, Type
-from rewriter.verify.strategies.aggregates import draw_aggregate
+from rewriter.verify.strategies.aggregates import draw_aggregate, draw_unlawful_aggregate
 from rewriter.verify.strategies.data import draw_dtype, draw_names, draw_tensor_type
 from rewriter.verify.strategies.scope import Scope, Step, gathered
 from rewriter.verify.strategies.structure import tensors_in
@@ -109,6 +109,10 @@ def _aggregate(scope: Scope) -> Term:
     return draw_aggregate(scope, value_at(CLIENTS, scope))
 
 
+def _unlawful_aggregate(scope: Scope) -> Term:
+    return draw_unlawful_aggregate(scope, value_at(CLIENTS, scope))
+
+
 def _secure_sum(scope: Scope) -> Term:
     """Mostly of values that are in range."""
     uri, bounds = scope.choose.pick(
@@ -125,6 +129,10 @@ def _secure_sum(scope: Scope) -> Term:
     member = _member(value)
     if isinstance(member, StructType) and scope.choose.one_in(2):
         return call_intrinsic(uri, value, Struct([Literal(scope.choose.pick(bounds)) for _ in member]))
+    if scope.choose.one_in(4):
+        return call_intrinsic(
+            uri, value, Operation("bitwise_or", Literal(4), Operation("remainder", scope.of_type(_INT32), Literal(4)))
+        )
     return call_intrinsic(uri, value, Literal(scope.choose.pick(bounds), scope.choose.pick(("int32", "int64"))))
 
 
@@ -132,6 +140,10 @@ def _select(scope: Scope) -> Term:
     uri = scope.choose.pick(("federated_select", "federated_secure_select"))
     keys = _client_tensor(scope, TensorType("int32", [scope.choose.pick((2, None, 1))]), modulus=3)
     max_key = call_intrinsic("federated_value_at_server", Literal(scope.choose.pick((2, 2, 5, 1))))
+    if scope.choose.one_in(3):
+        computed = scope.of_type(FederatedType(_INT32, SERVER))
+        at_least_two = Lambda("x", _INT32, Operation("maximum", Reference("x", _INT32), Literal(2)))
+        max_key = call_intrinsic("federated_apply", at_least_two, computed)
     table = value_at(SERVER, scope)
     return call_intrinsic(uri, keys, max_key, table, scope.function(StructType([_member(table), _INT32])))
 
@@ -155,5 +167,6 @@ def work_at(placement: Placement) -> tuple[Step, ...]:
 EVAL_STEPS: tuple[Step, ...] = (partial(_eval, SERVER), partial(_eval, CLIENTS))
 DOWN_STEPS: tuple[Step, ...] = (_broadcast,)
 UP_STEPS: tuple[Step, ...] = (_total, _total, _total, _aggregate, _aggregate, _weighted_means, _secure_sum)
+UNLAWFUL_STEPS: tuple[Step, ...] = (_unlawful_aggregate,) * 8
 # What a MapReduce form cannot hold, or not always.
 OTHER_STEPS: tuple[Step, ...] = (*(_exchange,) * 8, _select, _select, _position)

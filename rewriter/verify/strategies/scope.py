@@ -249,7 +249,7 @@ class Scope:
     def applied(self, function: Term) -> Term:
         signature = function.type_signature
         assert isinstance(signature, FunctionType)
-        return Call(function, signature.parameter and self.of_type(signature.parameter))
+        return Call(function, None if signature.parameter is None else self.of_type(signature.parameter))
 
 
 def gathered(terms: Sequence[Term]) -> Term:

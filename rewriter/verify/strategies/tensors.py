@@ -151,8 +151,8 @@ def _rearranged(scope: Scope, x: Term) -> Term:
     start, stop, step = choose.pick(
         ((0, None, 1), (1, None, 1), (0, 1, 1), (None, -1, 1), (None, None, -1), (0, None, 2))
     )
-    if shape[axis] is not None and step > 0:
-        start, stop, _ = slice(start, stop).indices(shape[axis])
+    if (size := shape[axis]) is not None and step > 0:
+        start, stop, _ = slice(start, stop).indices(size)
     forms: list[Callable[[], Term]] = [
         lambda: Operation("slice", x, axis=axis, start=start, stop=stop, step=step),
         lambda: Operation("slice", x, axis=axis, start=start, stop=stop, step=step),
