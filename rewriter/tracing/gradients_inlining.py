@@ -78,6 +78,7 @@ class Inliner:
     """Inlines the body of one function. A value is a term, a list for a struct, or a `_Closure`."""
 
     def __init__(self, function: Lambda) -> None:
+        self.captured = function.free
         taken = {reference.name for reference in function.free}
         self._names = (name for i in itertools.count() if (name := f"v{i}") not in taken)
         self.b = TermBuilder()

@@ -39,6 +39,7 @@ def gradient(function: Inliner, loss: Term) -> Term:
 class _Reverse:
     def __init__(self, function: Inliner) -> None:
         self._function = function
+        self._early: dict[Term, list[Term]] = {}
 
     def or_zeros(self, cotangents: _Cotangents, terms: Iterable[Term]) -> list[Term]:
         b = self._function.b
@@ -50,17 +51,18 @@ class _Reverse:
         What only a branch or a loop uses is differentiated inside that, so that it runs only if the original does.
         """
         b, roots = self._function.b, [term for term, _ in seeds]
-        variables = frozenset().union(*(term.free for term, varies in outside.items() if varies))
 
         def known(term: Term) -> bool:
-            return term in outside or term.free.isdisjoint(variables)
+            return term in outside or term.free <= self._function.captured
 
         order = postorder(roots, lambda term: () if known(term) else term.children)
         varies: dict[Term, bool] = {}
         for term in order:
             smooth = _holds_floats(term) and not (isinstance(term, Operation) and term.op.derivative is None)
             varies[term] = outside.get(term, False) if known(term) else smooth and any(map(varies.get, term.children))
-        certain = postorder(roots, lambda term: () if known(term) else _surely_needs(term))
+            if isinstance(term, Call) and not known(term) and term not in self._early:
+                self._early[term] = self._inside_every_run(term)
+        certain = postorder(roots, lambda term: () if known(term) else self._needs(term))
         here = outside.new_child({term: varies[term] for term in certain if term in varies})
 
         shares: MutableMapping[Term, list[Symbol]] = defaultdict(list)
@@ -84,6 +86,24 @@ class _Reverse:
                 if results:
                     give((yield self._call(term, results, here)))
         return {term: b.total(parts) for term, parts in shares.items()}
+
+    def _needs(self, term: Term) -> Iterable[Term]:
+        """What computing a term computes in any case."""
+        if isinstance(term, Lambda) or term.free <= self._function.captured:
+            return ()
+        return (*term.children, *self._early.get(term, ()))
+
+    def _inside_every_run(self, call: Call) -> list[Term]:
+        """What both branches need, or all the steps of a scan that has some. That is reversed once, outside them."""
+        if uri_of(call) == "cond":
+            first, second = (postorder(branch.children, self._needs) for branch in intrinsic_operands(call)[1:])
+            return list(filter(set(second).__contains__, first))
+        if uri_of(call) == "scan":
+            xs, _, step = intrinsic_operands(call)
+            if any(isinstance(x, TensorType) and x.shape[0] for x in leaves(xs.type_signature)):
+                reached = postorder(step.children, lambda term: () if term.free <= step.free else self._needs(term))
+                return [term for term in reached if term.free <= step.free]
+        return []
 
     def _call(self, call: Call, results: _Cotangents, outside: _Outside) -> Recursion[list[tuple[Term, Symbol]]]:
         match uri_of(call):
@@ -180,21 +200,6 @@ class _Reverse:
 
 def _holds_floats(term: Term) -> bool:
     return not isinstance(term.type_signature, TensorType) or term.type_signature.dtype.kind == "f"
-
-
-def _surely_needs(term: Term) -> Iterable[Term]:
-    """What computing a term computes in any case. If a scan has steps, that includes what they all have in common."""
-    if isinstance(term, Lambda):
-        return ()
-    if not (isinstance(term, Call) and uri_of(term) == "scan"):
-        return term.children
-    xs, _, step = intrinsic_operands(term)
-    if not any(isinstance(x, TensorType) and x.shape[0] for x in leaves(xs.type_signature)):
-        return term.children
-    body = postorder(
-        step.children, lambda part: () if isinstance(part, Lambda) or part.free <= step.free else part.children
-    )
-    return (*term.children, *(part for part in body if part.free <= step.free))
 
 
 def _seeds(call: Term, body: Term, results: _Cotangents) -> list[tuple[Term, Symbol]]:

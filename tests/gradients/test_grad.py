@@ -208,6 +208,17 @@ def test_a_deep_shared_program_takes_no_recursion():
     assert rw.interpret(rw.local_computation(rw.grad(loss), np.float32), 3.0) == 1
 
 
+def test_a_chain_of_branches_does_not_double_at_each_link():
+    def loss(x, n):
+        for i in range(40):
+            x = rw.cond(n > i, lambda x: x * 2, lambda x: x + 1, x)
+        return x
+
+    gradient = rw.local_computation(rw.grad(loss), np.float32, np.int32)
+    assert len(subterms(gradient.term)) < 2000
+    assert gradient(1.0, 5) == 32
+
+
 def doubling(x):
     return rw.while_loop(lambda s: s < 10, lambda s: 2 * s, x)
 

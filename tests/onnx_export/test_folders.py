@@ -141,6 +141,17 @@ def test_only_a_branch_or_step_that_runs_can_fail(export):
         folder.run("section", input=[[5, 6], 7, [1]])
 
 
+def test_strings_survive_being_stacked_and_gathered(export):
+    @rw.local_computation((str, [2, 2]))
+    def repeated(x):
+        last, (first, second, whole) = rw.scan(lambda row, _: (row, (row, row, x)), x[0], length=2)
+        return last, first, second, whole, x[np.array([1, 0])]
+
+    words = np.array([["a", "b"], ["c", "d"]])
+    got = export(repeated).run("section", input=[words])["output"]
+    assert [x.tolist() for x in got] == [x.tolist() for x in rw.interpret(repeated, words)]
+
+
 def test_a_failed_check_shows_its_message(export):
     folder = export(rw.parse('(x:int32 -> check(x,greater(x,0),message="x must be positive"))'))
     assert folder.run("section", input=[3]) == {"output": [3]}

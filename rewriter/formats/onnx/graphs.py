@@ -141,6 +141,8 @@ class GraphBuilder(OnnxBuilder):
 
         def body() -> list[Wire]:
             again, after, outputs = step(index, before)
+            # onnxruntime moves strings into their stack, so each output must be a copy that nothing else shares.
+            outputs = [self.where(index >= -i, x, x) if x.dtype.kind == "U" else x for i, x in enumerate(outputs)]
             return [again or still, *(_retyped(x, like) for x, like in zip(after, state, strict=True)), *outputs]
 
         graph = self.graph([index, still, *before], None, body)
