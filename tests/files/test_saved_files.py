@@ -18,6 +18,7 @@ import rewriter as rw
 from rewriter import strategies
 from rewriter.formats.archive import MAGIC
 from rewriter.language.limits import LimitError
+from rewriter.language.terms import Foreign
 
 HEADER = struct.Struct("<12sIQQ")
 FIXTURE = Path(__file__).with_name("version_1.rw")
@@ -105,7 +106,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     path.write_bytes(b"old")
-    foreign = rw.Foreign(abs, rw.FunctionType(np.float32, np.float32), "model")
+    foreign = Foreign(abs, rw.FunctionType(np.float32, np.float32), "model")
     with pytest.raises(
         ValueError, match=r"cannot save .*program\.rw: the foreign section 'model' is a Python function"
     ):
