@@ -254,3 +254,8 @@ def test_refuses_only_what_the_gradient_must_pass_through(block, name):
 def test_bad_input_is_named(call, message):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+def test_compiling_keeps_stop_gradient():
+    f = rw.local_computation(lambda x: x * rw.stop_gradient(x), np.float32)
+    assert rw.grad(rw.compile(f))(3.0) == rw.grad(f)(3.0) == 3
