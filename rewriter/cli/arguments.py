@@ -2,14 +2,19 @@
 
 import json
 import math
+import warnings
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from rewriter.api.data import TableClients, clients_from_table
 from rewriter.language.program import Program
 from rewriter.language.types import FederatedType, StructType, TensorType, Type
+from rewriter.runtime import Shards
 from rewriter.runtime.arguments import parameter_name
+
+_SHARDS, _MAX_SHARD_SIZE = 16, 10_000
 
 # How `--json` writes what JSON has no number for.
 _NOT_FINITE = {None: math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -28,7 +33,7 @@ def gather_arguments(comp: Program, options: Namespace) -> tuple[list[Any], Tabl
             raise ValueError(f"--arg {name} is given twice")
         values[name] = _from_json(name, text, parameters[name])
     missing = {name: type_ for name, type_ in parameters.items() if name not in values}
-    members = {name: t.member for name, t in missing.items() if isinstance(t, FederatedType) and not t.all_equal}
+    members = {name: type_.member for name, type_ in missing.items() if _is_per_client(type_)}
     for name, type_ in missing.items():
         if name not in members or options.data is None:
             table_option = "--data TABLE --client-column COLUMN, or " * (name in members)
@@ -41,7 +46,24 @@ def gather_arguments(comp: Program, options: Namespace) -> tuple[list[Any], Tabl
             raise ValueError(f"--data has nothing to bind to: {comp.name} has no client parameter that lacks a value")
         table = clients_from_table(options.data, options.client_column, StructType(members), decimal=options.decimal)
         values |= {name: [client[name] for client in table] for name in members}
+    if options.dask is not None:
+        held = [name for name, type_ in parameters.items() if _is_per_client(type_) and isinstance(values[name], list)]
+        if not held:
+            warnings.warn(f"{comp.name} has no client argument for --dask to share out, so it runs here", stacklevel=1)
+        # Arguments of different lengths stay whole, for the call to refuse.
+        if len({len(values[name]) for name in held}) == 1:
+            values |= {name: _sharded(values[name]) for name in held}
     return [values[name] for name in parameters], table
+
+
+def _is_per_client(type_: Type) -> TypeGuard[FederatedType]:
+    return isinstance(type_, FederatedType) and not type_.all_equal
+
+
+def _sharded(clients: list[Any]) -> Shards:
+    """The shards do not depend on the cluster, so neither does the result."""
+    size = min(max(1, math.ceil(len(clients) / _SHARDS)), _MAX_SHARD_SIZE)
+    return Shards(partial(list, clients[start : start + size]) for start in range(0, len(clients), size))
 
 
 def _parameters(comp: Program) -> dict[str, Type]:

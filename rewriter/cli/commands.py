@@ -2,8 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 
 import rewriter as rw
 from rewriter import extras
@@ -26,7 +25,7 @@ def run(options: Namespace) -> None:
     arguments, table = gather_arguments(comp, options)
     if options.rules or options.no_optimize:
         comp = rw.compile(comp, _config(options))
-    with redirect_stdout(sys.stderr), _runtime(options.dask):
+    with redirect_stdout(sys.stderr), nullcontext() if options.dask is None else rw.dask_runtime(options.dask or None):
         try:
             result = comp(*arguments, num_clients=options.num_clients)
         except TypeError as error:
@@ -53,7 +52,7 @@ def explain(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     """write one ONNX model for each section, and a manifest"""
-    rw.export_onnx(rw.compile(load_program(options.program), _config(options)), options.onnx)
+    rw.export_onnx(load_program(options.program), options.onnx, _config(options))
     print(f"wrote {options.onnx}")
 
 
@@ -80,19 +79,3 @@ def _require_prover(purpose: str) -> None:
 
 def _config(options: Namespace) -> "rw.Config":
     return rw.Config(optimize=not options.no_optimize, rules=tuple(options.rules))
-
-
-@contextmanager
-def _runtime(address: str | None) -> Iterator[None]:
-    """No address is this process, and an empty one a local cluster."""
-    if address is None:
-        yield
-    elif not address:
-        with rw.dask_runtime():
-            yield
-    else:
-        extras.require("distributed", "--dask")
-        from distributed import Client
-
-        with Client(address) as client, rw.dask_runtime(client):  # type: ignore[no-untyped-call]
-            yield

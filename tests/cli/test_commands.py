@@ -45,6 +45,20 @@ def plain(x):
 if __name__ == "__main__":
     raise SystemExit("not when it is read")
 """
+WHERE = """
+import os
+import rewriter as rw
+
+DRIVER, AMOUNTS = os.getpid(), rw.TensorType(float, [None])
+look = rw.foreign(lambda amount: (amount.sum(), os.getpid() != DRIVER), AMOUNTS, (float, bool))
+
+@rw.federated_computation(rw.FederatedType(AMOUNTS, rw.CLIENTS))
+def where(amount):
+    return rw.federated_map(look, amount)
+
+del look
+"""
+WRONG_RULE = '(rewrite (Binary "add" dtype x y) x :name "drop-addend")'
 TABLE = ["--data", "table.csv", "--client-column", "user"]
 SCALED = ["programs.py:scaled", *TABLE, "--arg", "rate=0.1"]
 TOTAL = "(amount:{float32[?]}@CLIENTS -> federated_sum(federated_map((x -> sum(x,axes=[0],keepdims=false)),amount)))"
@@ -151,6 +165,13 @@ def test_no_optimize(command):
     assert command("run", "six.txt", "--no-optimize", "--arg", "x=1").out == "7\n"
 
 
+def test_a_users_rules_reach_the_compiler(command):
+    Path("wrong.egg").write_text(WRONG_RULE)
+    Path("sum.txt").write_text("(x:<a=int32,b=int32> -> add(x.a,x.b))")
+    arguments = ["run", "sum.txt", "--arg", "a=2", "--arg", "b=2"]
+    assert (command(*arguments).out, command(*arguments, "--rules", "wrong.egg").out) == ("4\n", "2\n")
+
+
 def test_explain_writes_its_page(command):
     assert "bytes up per client" in command("explain", "programs.py:scaled", "--html", "plan.html").out
     assert Path("plan.html").read_text("utf-8").count("<svg") == 2
@@ -163,13 +184,26 @@ def test_export_writes_a_folder(command):
     assert "new or empty" in command("export", "double.txt", "--onnx", "out", status=1).err
 
 
+def test_dask_runs_the_clients_in_other_processes(command):
+    Path("where.py").write_text(WHERE)
+    arguments = [sys.executable, "-m", "rewriter", "run", "where.py", *TABLE, "--json", "--dask"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True, timeout=120)
+    assert json.loads(done.stdout) == {"007": [5.0, True], "7": [18.0, True]}
+
+
+def test_prove_and_rules_pass_on_their_files_and_status(command):
+    Path("wrong.egg").write_text(WRONG_RULE)
+    assert "counterexample" in command("prove", "wrong.egg", status=1).out
+    assert "drop-addend: refuted" in command("rules", "--rules", "wrong.egg").out
+
+
 def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"rewriter {rw.__version__}\n"
 
 
-@pytest.mark.parametrize("arguments", [["prove"], ["rules"], ["run", *SCALED, "--dask", "tcp://127.0.0.1:1"]])
+@pytest.mark.parametrize("arguments", [["prove"], ["rules"], ["run", *SCALED, "--dask"]])
 def test_a_missing_extra_says_what_to_install(command, monkeypatch, arguments):
     monkeypatch.setattr(extras, "installed", lambda module: module not in ("z3", "distributed"))
     assert "pip install" in command(*arguments, status=1).err
