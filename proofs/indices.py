@@ -1,0 +1,240 @@
+"""Shapes, indices and permutations of any rank, and the lemmas on row-major order that are trusted.
+
+Axes are counted from the last, as broadcasting aligns them, and past its rank a shape has size 1. An index may run
+past an axis of size 1: that is how a broadcast operand is read.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import z3
+
+from rewriter.proofs.logic import TRUE, Expr, Logic, all_of, remembered
+
+INT = z3.IntSort()
+_ZERO, _ONE = z3.IntVal(0), z3.IntVal(1)
+
+
+@dataclass(eq=False)
+class Shape:
+    rank: Expr
+    size: Callable[[Expr], Expr]
+
+    def __post_init__(self) -> None:
+        self.size = remembered(self.size)
+
+    def from_last(self, axis: Expr) -> Expr:
+        return z3.simplify(self.rank - 1 - axis)
+
+    def extent(self, axis: Expr) -> Expr:
+        return self.size(self.from_last(axis))
+
+    def has_axis(self, axis: Expr) -> Expr:
+        return z3.And(axis >= 0, axis < self.rank)
+
+
+@dataclass(eq=False)
+class Index:
+    """A position on each axis. One that was made for a shape is 0 wherever that has size 1."""
+
+    at: Callable[[Expr], Expr]
+    made_for: Shape | None = None
+
+    def __post_init__(self) -> None:
+        self.at = remembered(self.at)
+
+
+@dataclass(eq=False)
+class Permutation:
+    """Of axes counted from the first, as NumPy's are. `length` is None for one that suits any rank."""
+
+    forward: Callable[[Expr], Expr]
+    backward: Callable[[Expr], Expr]
+    length: Expr | None
+
+
+SCALAR = Shape(_ZERO, lambda _: _ONE)
+UNCHANGED = Permutation(lambda axis: axis, lambda axis: axis, None)
+
+
+class Indices(Logic):
+    def __init__(self) -> None:
+        super().__init__()
+        self._counted: list[tuple[Shape, Expr]] = []
+        self._offsets: list[tuple[Shape, Index, Expr]] = []
+
+    # ---- Shapes
+
+    def any_shape(self, name: str) -> Shape:
+        rank, sizes = self.fresh(f"rank of {name}", INT), z3.Function(self.name(f"sizes of {name}"), INT, INT)
+        self.facts.append(z3.And(rank >= 0, rank < 2**32))
+
+        def size(k: Expr) -> Expr:
+            found = sizes(self.mention(k))
+            self.facts.append(z3.If(z3.And(k >= 0, k < rank), z3.And(found >= 0, found < 2**63), found == 1))
+            return found
+
+        return Shape(rank, size)
+
+    @remembered
+    def literal_shape(self, sizes: tuple[int, ...]) -> Shape:
+        shape = Shape(z3.IntVal(len(sizes)), lambda k: _look_up(sizes[::-1], k, _ONE)) if sizes else SCALAR
+        for k in range(len(sizes)):
+            self.mention(z3.IntVal(k))
+        self.memory["count", shape] = math.prod(sizes)
+        return shape
+
+    @remembered
+    def same_shape(self, a: Shape, b: Shape) -> Expr:
+        return TRUE if a is b else z3.And(a.rank == b.rank, self.every(INT, lambda k: a.size(k) == b.size(k)))
+
+    @remembered
+    def broadcast(self, a: Shape, b: Shape) -> tuple[Shape, Expr]:
+        """The shape that two give together, and whether they can."""
+        if a is b or SCALAR in (a, b):
+            return (b if a is SCALAR else a), TRUE
+        both = Shape(z3.If(a.rank < b.rank, b.rank, a.rank), lambda k: z3.If(a.size(k) == 1, b.size(k), a.size(k)))
+        return both, self.every(INT, lambda k: z3.Or(a.size(k) == 1, b.size(k) == 1, a.size(k) == b.size(k)))
+
+    @remembered
+    def stretches(self, small: Shape, large: Shape) -> Expr:
+        if small is SCALAR or small is large:
+            return TRUE
+        fits = self.every(INT, lambda k: z3.Or(small.size(k) == 1, small.size(k) == large.size(k)))
+        return z3.And(small.rank <= large.rank, fits)
+
+    @remembered
+    def resized(self, shape: Shape, axis: Expr, size: Expr) -> Shape:
+        place = self.mention(shape.from_last(axis))
+        return Shape(shape.rank, lambda k: z3.If(k == place, size, shape.size(k)))
+
+    @remembered
+    def with_unit_axis(self, shape: Shape, axis: Expr) -> Shape:
+        place = self.mention(z3.simplify(shape.rank - axis))
+        wider = Shape(
+            shape.rank + 1, lambda k: z3.If(k < place, shape.size(k), z3.If(k == place, 1, shape.size(_step(k, -1))))
+        )
+        # Lemma: an axis of size 1 adds no element.
+        self.facts.append(z3.Implies(wider.has_axis(axis), self.count(wider) == self.count(shape)))
+        return wider
+
+    @remembered
+    def without_axis(self, shape: Shape, axis: Expr) -> Shape:
+        place = self.mention(shape.from_last(axis))
+        narrower = Shape(shape.rank - 1, lambda k: z3.If(k < place, shape.size(k), shape.size(_step(k, 1))))
+        # The same lemma, read from right to left.
+        unit = z3.And(shape.has_axis(axis), shape.size(place) == 1)
+        self.facts.append(z3.Implies(unit, self.count(narrower) == self.count(shape)))
+        return narrower
+
+    # ---- Indices
+
+    def any_index(self, made_for: Shape | None = None) -> Index:
+        positions = z3.Function(self.name("index"), INT, INT)
+        return Index(lambda k: positions(self.mention(k)), made_for)
+
+    @remembered
+    def inside(self, shape: Shape, index: Index) -> Expr:
+        return self.every(INT, lambda k: z3.And(index.at(k) >= 0, index.at(k) < shape.size(k)))
+
+    @remembered
+    def same_place(self, shape: Shape, i: Index, j: Index) -> Expr:
+        """Whether two indices read one element of a tensor of this shape."""
+        return self.every(INT, lambda k: z3.Or(shape.size(k) == 1, i.at(k) == j.at(k)))
+
+    @remembered
+    def own(self, shape: Shape, index: Index) -> Index:
+        """The element of this shape that an index of a broadcast reads."""
+        return index if index.made_for is shape else Index(lambda k: z3.If(shape.size(k) == 1, 0, index.at(k)), shape)
+
+    @remembered
+    def moved(self, shape: Shape, index: Index, axis: Expr, distance: Expr) -> Index:
+        place, start = shape.from_last(axis), self.own(shape, index)
+        return Index(lambda k: z3.If(k == place, start.at(k) + distance, start.at(k)))
+
+    # ---- Permutations
+
+    def any_permutation(self, name: str) -> Permutation:
+        length = self.fresh(f"length of {name}", INT)
+        functions = [z3.Function(self.name(name), INT, INT) for _ in range(2)]
+
+        def way(there: Expr, back: Expr) -> Callable[[Expr], Expr]:
+            def image(axis: Expr) -> Expr:
+                found = there(axis)
+                stays = z3.If(z3.And(axis >= 0, axis < length), z3.And(found >= 0, found < length), found == axis)
+                self.facts.append(z3.And(back(found) == axis, stays))
+                return found
+
+            return remembered(image)
+
+        return Permutation(way(*functions), way(*reversed(functions)), length)
+
+    @remembered
+    def literal_permutation(self, axes: tuple[int, ...]) -> Permutation:
+        inverse = [axes.index(axis) for axis in range(len(axes))]
+        return Permutation(lambda a: _look_up(axes, a, a), lambda a: _look_up(inverse, a, a), z3.IntVal(len(axes)))
+
+    @remembered
+    def same_permutation(self, a: Permutation, b: Permutation) -> Expr:
+        return self.every(INT, lambda axis: a.forward(axis) == b.forward(axis))
+
+    @remembered
+    def permuted(self, shape: Shape, order: Permutation) -> Shape:
+        return Shape(shape.rank, lambda k: shape.extent(order.forward(shape.from_last(k))))
+
+    @remembered
+    def unpermuted(self, shape: Shape, index: Index, order: Permutation) -> Index:
+        return Index(lambda k: index.at(shape.from_last(order.backward(shape.from_last(k)))))
+
+    # ---- Row-major order. The solver never multiplies sizes: it knows these functions by the lemmas alone.
+
+    @remembered
+    def count(self, shape: Shape) -> Expr:
+        """How many elements there are. Lemma: equal shapes have equally many."""
+        count = self.new_count(shape)
+        known = 1 if shape is SCALAR else self.memory.get(("count", shape))
+        self.facts.append(count >= 0 if known is None else count == known)
+        self.facts += [z3.Implies(self.same_shape(other, shape), n == count) for other, n in self._counted]
+        self._counted.append((shape, count))
+        return count
+
+    @remembered
+    def offset(self, shape: Shape, index: Index) -> Expr:
+        """Where an element comes in order. Lemma: a shape's elements have distinct offsets, from 0 up to its count."""
+        offset, inside = self.new_offset(shape, index), self.inside(shape, index)
+        self.facts.append(z3.Implies(inside, z3.And(offset >= 0, offset < self.count(shape))))
+        for other_shape, other, known in self._offsets:
+            comparable = all_of(self.same_shape(other_shape, shape), inside, self.inside(other_shape, other))
+            self.facts.append(z3.Implies(comparable, (known == offset) == self.same_place(shape, other, index)))
+        self._offsets.append((shape, index, offset))
+        return offset
+
+    @remembered
+    def element_at(self, shape: Shape, offset: Expr) -> Index:
+        """Lemma: each number below the count is the offset of an element."""
+        index = self.new_element(shape, offset)
+        found = z3.And(self.inside(shape, index), self.offset(shape, index) == offset)
+        self.facts.append(z3.Implies(z3.And(offset >= 0, offset < self.count(shape)), found))
+        return index
+
+    # The test of the lemmas puts NumPy's functions in the place of these three.
+
+    def new_count(self, shape: Shape) -> Expr:
+        return self.fresh("count", INT)
+
+    def new_offset(self, shape: Shape, index: Index) -> Expr:
+        return self.fresh("offset", INT)
+
+    def new_element(self, shape: Shape, offset: Expr) -> Index:
+        return self.any_index(shape)
+
+
+def _step(k: Expr, by: int) -> Expr:
+    return z3.simplify(k + by)
+
+
+def _look_up(table: Sequence[int], key: Expr, otherwise: Expr) -> Expr:
+    for position, value in enumerate(table):
+        otherwise = z3.If(key == position, value, otherwise)
+    return otherwise

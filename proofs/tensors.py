@@ -1,0 +1,438 @@
+"""What each constructor of tensors means: a dtype, a shape, an element at each index, and whether it fails."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import z3
+
+from rewriter.language.types import DTYPES
+from rewriter.ops import OPS, Spec
+from rewriter.proofs.indices import INT, SCALAR, UNCHANGED, Index, Indices, Permutation, Shape
+from rewriter.proofs.logic import FALSE, TRUE, Expr, Meanings, all_of, remembered
+from rewriter.proofs.scalars import MACHINE
+
+ELEMENT = z3.DeclareSort("Element")
+SPECIALS = ("-0", "nan", "lowest", "highest")
+MEANINGS, OPERATIONS = Meanings(), Meanings()
+
+
+class IllTyped(Exception):
+    """No well-typed term has this form."""
+
+
+class Word(str):
+    """A name or a dtype, with the variable that it fills."""
+
+    origin: str
+
+
+@dataclass(eq=False)
+class Slot:
+    """A dtype. The left side may leave it open, and then it stands for any."""
+
+    name: str | None = None
+    same_as: "Slot | None" = None
+
+    @property
+    def root(self) -> "Slot":
+        return self.same_as.root if self.same_as else self
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """`shape` and `element` say something only where `works`: where neither it nor any operand fails."""
+
+    dtype: Slot
+    shape: Shape
+    element: Callable[[Index], Expr]
+    works: Expr
+
+
+Operands: TypeAlias = Tensor | tuple["Operands", ...]
+
+
+@cache
+def result_dtype(name: str, dtype: str, count: int) -> str | None:
+    """What the type checker gives an elementwise operation, if it takes so many operands of that dtype."""
+    if name not in OPS or dtype not in DTYPES or not OPS[name].elementwise or OPS[name].attributes:
+        return None
+    try:
+        result = OPS[name].infer(*[Spec(DTYPES[dtype], ())] * count).dtype
+    except TypeError:
+        return None
+    return dtype if result == DTYPES[dtype] else result.name
+
+
+def elementwise_names(count: int) -> list[str]:
+    return [name for name in OPS if any(result_dtype(name, dtype, count) for dtype in DTYPES)]
+
+
+class Tensors(Indices):
+    """The shapes and indices of one rule, which all its cases share, and the dtypes of the case in hand.
+
+    With `opaque`, nothing is known of any elementwise operation, so one proof serves for all cases.
+    """
+
+    def begin_case(self, opaque: bool = False) -> None:
+        self.opaque, self.on_left = opaque, True
+        self.invariants: list[Expr] = []
+        self.case_facts: list[Expr] = []
+        self.reads: dict[str, tuple[Tensor, dict[Index, Expr]]] = {}
+        self.hazards: list[tuple[Expr, Shape, Callable[[Index], Expr], Index]] = []
+        self.operations: dict[Any, Any] = {}
+
+    def require(self, condition: Expr) -> None:
+        """A typing invariant: assumed of the left side, and to be proved of the right."""
+        if condition is False:
+            raise IllTyped
+        if condition is not True:
+            self.invariants.append(condition)
+
+    def unify(self, first: Slot, second: Slot) -> Slot:
+        a, b = first.root, second.root
+        if a is not b and (a.name != b.name or a.name is None):
+            self.require(self.on_left and None in (a.name, b.name))
+            a, b = (a, b) if a.name is None else (b, a)
+            a.same_as = b
+        return first
+
+    def sort(self, dtype: Slot) -> Expr:
+        name = dtype.root.name
+        return ELEMENT if self.opaque or name in (None, "str") else _sort(str(name))
+
+    def variable(self, name: str, dtype: Slot | None = None, shape: Shape | None = None) -> Tensor:
+        """Any tensor at all."""
+        if name in self.reads:
+            return self.reads[name][0]
+        slot, own, reads = dtype or Slot(), shape or self.shape_named(name), dict[Index, Expr]()
+
+        def element(index: Index) -> Expr:
+            if index not in reads:
+                read = z3.Const(f"{name}[{len(reads)}]", self.sort(slot))
+                self.case_facts += [z3.Implies(self.same_place(own, i, index), x == read) for i, x in reads.items()]
+                reads[index] = read
+            return reads[index]
+
+        self.reads[name] = Tensor(slot, own, element, self.unknown(f"{name} works")), reads
+        return self.reads[name][0]
+
+    @remembered
+    def unknown(self, name: str) -> Expr:
+        return z3.Bool(name)
+
+    @remembered
+    def shape_named(self, name: str) -> Shape:
+        return self.any_shape(name)
+
+    @remembered
+    def index_named(self, name: str) -> Index:
+        return self.any_index()
+
+    def opaquely(self, words: tuple[str, ...], *operands: Expr, sort: Expr = ELEMENT) -> Expr:
+        name = " ".join(word.origin if isinstance(word, Word) else f'"{word}"' for word in words)
+        return z3.Function(name, *(x.sort() for x in operands), sort)(*operands)
+
+    def apply(self, name: str, dtype: str, *elements: Expr) -> Expr:
+        if self.opaque:
+            return self.opaquely((name, dtype), *elements)
+        if dtype == "str":
+            return elements[0] if len(elements) == 1 else (elements[0] == elements[1]) == (name == "equal")
+        return MACHINE.apply(name, DTYPES[dtype], *elements)
+
+    def truth(self, element: Expr) -> Expr:
+        return self.opaquely(("true",), element, sort=z3.BoolSort()) if self.opaque else element
+
+    def never(self, shape: Shape, fails_at: Callable[[Index], Expr]) -> Expr:
+        """Whether no element fails. `hazard_facts` defines it, once all dtypes are known."""
+        name = f"hazard {len(self.hazards)}"
+        self.hazards.append((self.unknown(name), shape, fails_at, self.index_named(name)))
+        return self.unknown(name)
+
+    def hazard_facts(self) -> list[Expr]:
+        facts = []
+        for holds, shape, fails_at, witness in self.hazards:
+            facts.append(z3.Or(holds, z3.And(self.inside(shape, witness), fails_at(witness))))
+            for index in (self.index_named("goal"), *(hazard[-1] for hazard in self.hazards)):
+                facts.append(z3.Not(z3.And(holds, self.inside(shape, self.own(shape, index)), fails_at(index))))
+        return facts
+
+
+@cache
+def _sort(dtype: str) -> Expr:
+    return MACHINE.sort(DTYPES[dtype])
+
+
+def _typed(t: Tensors, dtype: str, *operands: Tensor) -> None:
+    t.require(dtype in DTYPES)
+    for operand in operands:
+        t.unify(operand.dtype, Slot(dtype))
+
+
+def _elementwise(t: Tensors, dtype: Slot, meaning: Callable[..., Expr], *operands: Tensor) -> Tensor:
+    shape, works = SCALAR, [x.works for x in operands]
+    for operand in operands:
+        shape, fits = t.broadcast(shape, operand.shape)
+        works.append(fits)
+    return Tensor(dtype, shape, cache(lambda i: meaning(*(x.element(i) for x in operands))), all_of(*works))
+
+
+# ---- Constants
+
+
+@MEANINGS.of("Number", "dtype whole")
+def number(t: Tensors, dtype: str, n: Expr) -> Tensor:
+    """Invariant: the dtype holds the number exactly."""
+    t.require(dtype in DTYPES and dtype != "str")
+    element, exact = _whole(str(dtype), n)
+    t.require(exact)
+    if t.opaque:
+        element = t.opaquely(("number", dtype), z3.IntVal(n) if isinstance(n, int) else n)
+    return Tensor(Slot(dtype), SCALAR, lambda _: element, TRUE)
+
+
+@remembered
+def _whole(name: str, n: Expr) -> tuple[Expr, Expr]:
+    dtype, int64 = DTYPES[name], DTYPES["int64"]
+    if isinstance(n, int):
+        with np.errstate(all="ignore"):
+            value = np.int64(n).astype(dtype)
+        return MACHINE.constant(value), bool(np.isfinite(value) and int(value) == n)
+    bits = n if z3.is_bv(n) else z3.Int2BV(n, 64)
+    element = MACHINE.apply("cast", int64, bits, dtype=name)
+    if dtype.kind == "f":
+        return element, z3.fpEQ(
+            z3.fpSignedToFP(z3.RTP(), bits, _sort(name)), z3.fpSignedToFP(z3.RTN(), bits, _sort(name))
+        )
+    low, high = (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**63 - 1))
+    return element, z3.And(n >= low, n <= high)
+
+
+@MEANINGS.of("Special", "dtype special")
+def special(t: Tensors, dtype: str, which: str) -> Tensor:
+    """Invariant: the dtype has such a value."""
+    t.require(
+        dtype in DTYPES and which in {"f": SPECIALS, "i": SPECIALS[2:], "u": SPECIALS[2:]}.get(DTYPES[dtype].kind, ())
+    )
+    kind = DTYPES[dtype]
+    values = [-0.0, np.nan, -np.inf, np.inf] if kind.kind == "f" else [0, 0, np.iinfo(kind).min, np.iinfo(kind).max]
+    element = t.opaquely((which, dtype)) if t.opaque else MACHINE.constant(kind.type(values[SPECIALS.index(which)]))
+    return Tensor(Slot(dtype), SCALAR, lambda _: element, TRUE)
+
+
+@MEANINGS.of("Constant", "key")
+def constant(t: Tensors, key: str) -> Tensor:
+    return replace(t.variable(f"constant {key}"), works=TRUE)
+
+
+# ---- Elementwise operations. Invariant: the operands have the stated dtype, and the operation takes it.
+
+
+def _operation(t: Tensors, name: str, dtype: str, *operands: Tensor) -> Tensor:
+    result = result_dtype(name, dtype, len(operands))
+    t.require(result is not None)
+    _typed(t, dtype, *operands)
+    made = _elementwise(t, Slot(result), lambda *elements: t.apply(name, dtype, *elements), *operands)
+
+    def fails_at(index: Index) -> Expr:
+        elements = [x.element(index) for x in operands]
+        return MACHINE.undefined(name, DTYPES[dtype], *elements)
+
+    can_fail = OPS[name].can_fail and DTYPES[dtype].kind == "i"
+    return replace(made, works=all_of(made.works, t.never(made.shape, fails_at))) if can_fail else made
+
+
+MEANINGS.of("Unary", "unary dtype tensor")(_operation)
+MEANINGS.of("Binary", "binary dtype tensor tensor")(_operation)
+
+
+@MEANINGS.of("Where", "tensor tensor tensor")
+def where(t: Tensors, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    _typed(t, "bool", condition)
+    return _elementwise(t, t.unify(a.dtype, b.dtype), lambda c, x, y: z3.If(t.truth(c), x, y), condition, a, b)
+
+
+@MEANINGS.of("Cast", "dtype dtype tensor")
+def cast(t: Tensors, source: str, target: str, x: Tensor) -> Tensor:
+    t.require("str" not in (source, target) and target in DTYPES)
+    _typed(t, source, x)
+
+    def convert(element: Expr) -> Expr:
+        if t.opaque:
+            return t.opaquely(("cast", source, target), element)
+        return MACHINE.apply("cast", DTYPES[source], element, dtype=str(target))
+
+    return _elementwise(t, Slot(target), convert, x)
+
+
+# ---- Operations that move elements. Shapes that do not fit are a failure, as an unknown size shows only at run time.
+
+
+@MEANINGS.of("BroadcastTo", "shape tensor")
+def broadcast_to(t: Tensors, shape: Shape, x: Tensor) -> Tensor:
+    return Tensor(x.dtype, shape, x.element, all_of(x.works, t.stretches(x.shape, shape)))
+
+
+@MEANINGS.of("Reshape", "shape tensor")
+def reshape(t: Tensors, shape: Shape, x: Tensor) -> Tensor:
+    def element(index: Index) -> Expr:
+        return x.element(t.element_at(x.shape, t.offset(shape, t.own(shape, index))))
+
+    return Tensor(x.dtype, shape, element, all_of(x.works, t.count(shape) == t.count(x.shape)))
+
+
+@MEANINGS.of("Transpose", "axes tensor")
+def transpose(t: Tensors, order: Permutation, x: Tensor) -> Tensor:
+    works = all_of(x.works, order.length is None or order.length == x.shape.rank)
+    return Tensor(x.dtype, t.permuted(x.shape, order), lambda i: x.element(t.unpermuted(x.shape, i, order)), works)
+
+
+@MEANINGS.of("Slice", "axis size size tensor")
+def slice_(t: Tensors, axis: Expr, start: Expr, stop: Expr, x: Tensor) -> Tensor:
+    shape = t.resized(x.shape, axis, stop - start)
+    works = all_of(x.works, x.shape.has_axis(axis), start >= 0, start <= stop, stop <= x.shape.extent(axis))
+    return Tensor(x.dtype, shape, lambda i: x.element(t.moved(shape, i, axis, start)), works)
+
+
+@MEANINGS.of("Concatenate", "axis tensor tensor")
+def concatenate(t: Tensors, axis: Expr, a: Tensor, b: Tensor) -> Tensor:
+    first, second = a.shape.extent(axis), b.shape.extent(axis)
+    shape = t.resized(a.shape, axis, first + second)
+
+    def element(index: Index) -> Expr:
+        own = t.own(shape, index)
+        in_first = own.at(shape.from_last(axis)) < first
+        return z3.If(in_first, a.element(own), b.element(t.moved(shape, own, axis, -first)))
+
+    fits = t.same_shape(t.resized(a.shape, axis, second), b.shape)
+    works = all_of(a.works, b.works, a.shape.has_axis(axis), fits, first + second < 2**63)
+    return Tensor(t.unify(a.dtype, b.dtype), shape, element, works)
+
+
+MEANINGS.of("Order", "order")(lambda t, order: order)
+MEANINGS.of("Unchanged")(lambda t: UNCHANGED)
+
+
+@MEANINGS.of("Then", "axes axes")
+@remembered
+def then(t: Tensors, first: Permutation, second: Permutation) -> Permutation:
+    length = second.length if first.length is None else first.length
+    if first.length is not None and second.length is not None:
+        length = z3.If(first.length == second.length, length, -1)
+    return Permutation(lambda a: first.forward(second.forward(a)), lambda a: second.backward(first.backward(a)), length)
+
+
+# ---- Other operations. Attributes hide behind a number, so a rule can only pass on those that it has matched.
+
+MEANINGS.of("Pair", "operands operands")(lambda t, first, second: (first, second))
+
+
+@MEANINGS.of("Other", "operation key operands")
+def other(t: Tensors, name: str, key: str, operands: Operands) -> Tensor:
+    t.require(name in OPS and (t.on_left or key in t.operations))
+    t.require(t.operations.setdefault(key, OPS[name].attributes) == OPS[name].attributes)
+    flat = operands if isinstance(operands, tuple) else (operands,)
+    if name in OPERATIONS and len(flat) == len(OPERATIONS[name].roles) and all(isinstance(x, Tensor) for x in flat):
+        made: Tensor = OPERATIONS[name].function(t, key, *flat)
+        return made
+    # Of any other operation, only that it is a function of its operands as they are written.
+    t.require(t.on_left or (name, key, operands) in t.operations)
+    return t.variable(t.operations.setdefault((name, key, operands), f"{name} {len(t.operations)}"))
+
+
+def axis_in(key: str) -> Expr:
+    return z3.Int(f"axis of {key}")
+
+
+def _reading(x: Tensor, like: Tensor) -> Tensor:
+    return replace(x, works=all_of(x.works, like.works))
+
+
+@OPERATIONS.of("expand_dims", "tensor")
+def expand_dims(t: Tensors, key: str, x: Tensor) -> Tensor:
+    shape = t.with_unit_axis(x.shape, axis_in(key))
+    return replace(reshape(t, shape, x), works=all_of(x.works, shape.has_axis(axis_in(key))))
+
+
+@OPERATIONS.of("squeeze", "tensor")
+def squeeze(t: Tensors, key: str, x: Tensor) -> Tensor:
+    works = all_of(x.works, x.shape.has_axis(axis_in(key)), x.shape.extent(axis_in(key)) == 1)
+    return replace(reshape(t, t.without_axis(x.shape, axis_in(key)), x), works=works)
+
+
+@OPERATIONS.of("reshape_like", "tensor tensor")
+def reshape_like(t: Tensors, key: str, x: Tensor, like: Tensor) -> Tensor:
+    return _reading(reshape(t, like.shape, x), like)
+
+
+@OPERATIONS.of("broadcast_like", "tensor tensor")
+def broadcast_like(t: Tensors, key: str, x: Tensor, like: Tensor) -> Tensor:
+    return _reading(broadcast_to(t, like.shape, x), like)
+
+
+@OPERATIONS.of("sum_like", "tensor tensor")
+def sum_like(t: Tensors, key: str, x: Tensor, like: Tensor) -> Tensor:
+    """Only the case with nothing to add is spelled out."""
+    t.require(t.on_left or ("sum_like", x, like) in t.operations)
+    sums = t.variable(t.operations.setdefault(("sum_like", x, like), f"sums {len(t.operations)}"), x.dtype, like.shape)
+    idle = t.same_shape(x.shape, like.shape)
+    works = all_of(x.works, like.works, t.stretches(like.shape, x.shape))
+    return Tensor(x.dtype, like.shape, lambda i: z3.If(idle, x.element(i), sums.element(i)), works)
+
+
+@OPERATIONS.of("dimension", "tensor")
+def dimension(t: Tensors, key: str, x: Tensor) -> Tensor:
+    size = x.shape.extent(axis_in(key))
+    element = t.opaquely(("number", "int64"), size) if t.opaque else z3.Int2BV(size, 64)
+    return Tensor(Slot("int64"), SCALAR, lambda _: element, all_of(x.works, x.shape.has_axis(axis_in(key))))
+
+
+@OPERATIONS.of("ensure_shape", "tensor")
+def ensure_shape(t: Tensors, key: str, x: Tensor) -> Tensor:
+    return replace(x, works=all_of(x.works, fits(t, key, x.shape)))
+
+
+@OPERATIONS.of("check", "tensor tensor")
+def check(t: Tensors, key: str, x: Tensor, condition: Tensor) -> Tensor:
+    _typed(t, "bool", condition)
+    passes = t.never(condition.shape, lambda index: z3.Not(t.truth(condition.element(index))))
+    return replace(x, works=all_of(x.works, condition.works, passes))
+
+
+# ---- Relations
+
+
+@MEANINGS.of("Shaped", "tensor shape")
+def shaped(t: Tensors, x: Tensor, shape: Shape) -> Expr:
+    return z3.Implies(x.works, t.same_shape(x.shape, shape))
+
+
+@MEANINGS.of("Extent", "shape axis size")
+def extent(t: Tensors, shape: Shape, axis: Expr, size: Expr) -> Expr:
+    return z3.And(shape.has_axis(axis), shape.extent(axis) == size)
+
+
+@MEANINGS.of("Axis", "key axis")
+def names_axis(t: Tensors, key: str, axis: Expr) -> Expr:
+    return axis_in(key) == axis
+
+
+@MEANINGS.of("Fits", "key shape")
+@remembered
+def fits(t: Tensors, key: str, shape: Shape) -> Expr:
+    wanted = z3.Function(f"wanted by {key}", INT, INT)  # Negative where any size will do.
+    sizes_fit = t.every(INT, lambda k: z3.Or(k < 0, k >= shape.rank, wanted(k) < 0, wanted(k) == shape.size(k)))
+    return z3.And(z3.Int(f"rank of {key}") == shape.rank, sizes_fit)
+
+
+@MEANINGS.of("SourceIdentity", "order")
+def moves_no_axis(t: Tensors, order: Permutation) -> Expr:
+    return t.same_permutation(order, UNCHANGED)
+
+
+@MEANINGS.of("Known", "operands")
+def known(t: Tensors, x: Operands) -> Expr:
+    """That a value is constant says nothing of its elements. programs.py has the meaning that a rule must prove."""
+    return TRUE if t.on_left else FALSE

@@ -1,0 +1,1 @@
+"""Checks of rewrite rules: proofs, generated tests, and mutants that show that both can fail."""

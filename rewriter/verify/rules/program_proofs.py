@@ -1,0 +1,120 @@
+"""The obligations of a rule on structs, functions, frames, placements or folds: it holds for every participant."""
+
+from typing import Any
+
+import z3
+
+from rewriter.proofs.domain import ENVIRONMENT, INT, TYPE, VALUE, WHO, Domain, World
+from rewriter.proofs.intrinsics import LEAFWISE, LOWERED
+from rewriter.proofs.logic import FALSE, TRUE, Expr, all_of
+from rewriter.proofs.programs import ROUTES, any_value, make
+from rewriter.proofs.scalars import Inexpressible
+from rewriter.proofs.source import MEANINGS
+from rewriter.proofs.tensors import IllTyped
+from rewriter.verify.rules.cases import Case, cases, describe, in_table, is_table, roles_of
+from rewriter.verify.rules.clauses import Clause, Form, Pattern, Variable, read_schema
+from rewriter.verify.rules.solving import Verdict, countermodel
+
+_NAMES = {"intrinsic": LOWERED, "leafwise": LEAFWISE, "route": ROUTES}
+
+
+def prove_program_rule(clause: Clause) -> Verdict:
+    roles = roles_of(clause, MEANINGS)
+    named = {variable: [role for role in each if role in _NAMES] for variable, each in roles.items()}
+    count, satisfiable = 0, False
+    for case in cases(clause, {variable: _NAMES[each[0]] for variable, each in named.items() if each}):
+        try:
+            obligation = _Obligation(clause, case, roles)
+        except IllTyped:
+            continue
+        if (failure := obligation.refute()) is not None:
+            return failure
+        satisfiable = satisfiable or countermodel(obligation.d, [obligation.premises], FALSE) is not None
+        count += 1
+    if not satisfiable:
+        return Verdict("vacuous", "no well-typed term matches its left side and meets its premises")
+    return Verdict("proved", f"in {count} cases, for all values" if count > 1 else "for all values")
+
+
+class _Obligation:
+    def __init__(self, clause: Clause, case: Case, roles: dict[Variable, list[str]]) -> None:
+        self.clause, self.case, self.roles, self.d = clause, case, roles, Domain()
+        self.variables: dict[Variable, Any] = {}
+        for term in clause.matched:
+            self._value(term)
+        # A frame on the right side is evaluated early, for the source's equations; its invariants remain goals.
+        assumed, self.d.invariants, self.d.on_left = self.d.invariants, [], False
+        frames = {form.arguments[0]: None for form in clause.forms() if form.head == "At"}
+        self.d.frames = list(map(self._value, frames))
+        self.goals, self.d.invariants, self.d.on_left = self.d.invariants, assumed, True
+        facts = [self._fact(premise) for premise in clause.premises if not is_table(premise)]
+        self.premises = all_of(*facts, *self.d.invariants)
+        self.d.on_left, self.d.invariants = False, self.goals
+
+    def refute(self) -> Verdict | None:
+        where = f"{' where ' * bool(self.case)}{describe(self.case)}"
+        for conclusion in self.clause.conclusions:
+            if conclusion.head.startswith("Source"):
+                raise Inexpressible(f"{conclusion.head} describes the source, which no rule may add to")
+            try:
+                goal = z3.BoolVal(in_table(conclusion, self.case)) if is_table(conclusion) else self._fact(conclusion)
+            except IllTyped:
+                return Verdict("refuted", f"the right side is ill-typed{where}")
+            if goal is not TRUE and (model := countermodel(self.d, [self.premises], goal)) is not None:
+                return Verdict("refuted", self._show(conclusion, model) + where)
+        if self.goals and countermodel(self.d, [self.premises], all_of(*self.goals)) is not None:
+            return Verdict("refuted", f"a value on the right side need not have the type that it is given{where}")
+        return None
+
+    def _show(self, conclusion: Form, model: Any) -> str:
+        """The two sides, for a participant at which the finite model tells them apart."""
+        sides = [self._value(side) for side in conclusion.arguments] if conclusion.head == "=" else []
+        if sides and not isinstance(sides[0], z3.AstRef):
+            for who in self.d.points(WHO):
+                left, right = (model.eval(side(World(who)), True) for side in sides)
+                if not left.eq(right):
+                    shown = [" ".join(str(x).replace("Atom!val!", "").split()) for x in (left, right)]
+                    return "in a finite model, {} is {} but {} is {}".format(
+                        conclusion.arguments[0], shown[0], conclusion.arguments[1], shown[1]
+                    )
+        return f"in a finite model, {conclusion} does not hold"
+
+    def _fact(self, fact: Form) -> Expr:
+        if fact.head not in ("=", "!="):
+            meant = self._value(fact)
+            return TRUE if fact.head in read_schema().results else meant
+        a, b = (self.d.word(x) if isinstance(x, str) else x for x in map(self._value, fact.arguments))
+        if isinstance(a, int) or isinstance(a, z3.AstRef):
+            if fact.head == "=" or isinstance(a, int) or a.sort() == INT and "axes" not in self._roles(fact):
+                return z3.And(a == b if fact.head == "=" else a != b)
+        elif fact.head == "=":
+            return self.d.same(a, b)
+        # Two classes that the e-graph has not merged may be equal all the same.
+        return TRUE
+
+    def _roles(self, fact: Form) -> list[str]:
+        sorts = [read_schema().results.get(x.head, "").lower() for x in fact.arguments if isinstance(x, Form)]
+        return sorts + [role for x in fact.arguments if isinstance(x, Variable) for role in self.roles.get(x, [])]
+
+    def _value(self, pattern: Pattern) -> Any:
+        if isinstance(pattern, int | str):
+            return pattern
+        if isinstance(pattern, Variable):
+            if pattern not in self.variables:
+                self.variables[pattern] = self.case[pattern] if pattern in self.case else self._variable(pattern)
+            return self.variables[pattern]
+        if pattern.head not in MEANINGS:
+            raise Inexpressible(f"{pattern.head} has no meaning in proofs/ for a rule that is not on tensors alone")
+        columns = list(map(self._value, pattern.arguments))
+        for column, role in zip(columns, MEANINGS[pattern.head].roles):
+            if role in _NAMES and column not in _NAMES[role]:
+                raise IllTyped
+        if pattern.head not in read_schema().results:
+            return MEANINGS[pattern.head].function(self.d, *columns)
+        return make(self.d, pattern.head, *columns)
+
+    def _variable(self, variable: Variable) -> Any:
+        role = self.roles.get(variable, ["int"])[0]
+        if role in ("value", "frame"):
+            return any_value(self.d, f"?{variable}", VALUE if role == "value" else ENVIRONMENT)
+        return z3.Const(f"?{variable}", TYPE if role == "type" else INT)

@@ -1,0 +1,149 @@
+"""Rules tried on real values: the interpreter compares both sides, or a program with what the engine makes of it."""
+
+import contextlib
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from hypothesis import HealthCheck, Phase, find, settings
+from hypothesis import strategies as st
+from hypothesis.errors import NoSuchExample, Unsatisfiable
+
+from rewriter.compiler.canonical import canonical_form
+from rewriter.compiler.config import Config
+from rewriter.compiler.engine import BudgetWarning
+from rewriter.compiler.rulebook import Rule
+from rewriter.language.program import Program
+from rewriter.language.terms import Call, Lambda, Reference, Selection, Struct, Term, excerpt
+from rewriter.language.types import FunctionType, join
+from rewriter.runtime import interpret
+from rewriter.runtime.interpreter import evaluate
+from rewriter.runtime.topology import Topology
+from rewriter.verify import strategies
+from rewriter.verify.comparison import difference
+from rewriter.verify.rules.clauses import clause_of
+from rewriter.verify.rules.instances import Instance, has_instances, instances
+
+_Example = TypeVar("_Example")
+
+# What a program may raise on its data.
+_FAILURES = (ArithmeticError, LookupError, ValueError)
+
+
+def disagreement(instance: Instance) -> str | None:
+    """How a right side differs from its left, if it does. Where the left side fails, anything is right."""
+    values = tuple(instance.values.values())
+    given = "".join(f"{x.name} = {_show(value)} ({x.type_signature}), " for x, value in instance.values.items())
+    for left, right in instance.equations:
+        try:
+            wanted = evaluate(instance.function(left), values)
+        except _FAILURES:
+            continue
+        start = f"{'with ' * bool(given)}{given}{_text(left)} is {_show(wanted)}"
+        if isinstance(right, str):
+            return f"{start}, but the right side is ill-typed: {right}"
+        try:
+            found = evaluate(instance.function(right), values)
+        except _FAILURES as error:
+            return f"{start}, but {_text(right)} fails: {error}"
+        if join(left.type_signature, right.type_signature) is None or difference(left.type_signature, wanted, found):
+            retyped = f" ({right.type_signature})" * (left.type_signature != right.type_signature)
+            return f"{start}, but {_text(right)} is {_show(found)}{retyped}"
+    return None
+
+
+def compile_and_compare(
+    program: Term, inputs: strategies.Inputs, topology: Topology | None = None, config: Config | None = None
+) -> tuple[Counter[str], str | None]:
+    """The rules that the engine fires on a program, and how its canonical form differs from it, if it does."""
+    assert isinstance(program.type_signature, FunctionType)
+    canonical = canonical_form(program, config or Config())
+
+    def run(term: Term) -> Any:
+        return interpret(Program(term), inputs.args, {}, num_clients=inputs.num_clients, topology=topology)
+
+    try:
+        wanted = run(program)
+    except _FAILURES:
+        return Counter(), None
+    return canonical.statistics.rule_counts, difference(program.type_signature.result, wanted, run(canonical.term))
+
+
+def counterexample(rule: Rule, hints: Mapping[str, Any], programs: int = 40) -> str | None:
+    """Real values on which the rule is wrong, if a short search finds some. It starts from the solver's `hints`."""
+    clause = clause_of(rule)
+    if not has_instances(clause):
+        return _miscompiled(rule, programs) if programs else None
+    words = {name: hint for name, hint in hints.items() if isinstance(hint, str)}
+    for given, tries in ((hints, 10), (words, 60), ({}, 200)):
+        if found := _search(instances(clause, given), disagreement, tries):
+            return found
+    return None
+
+
+def _miscompiled(rule: Rule, tries: int) -> str | None:
+    def fault(program: Term, inputs: strategies.Inputs, config: Config) -> str | None:
+        try:
+            return compile_and_compare(program, inputs, config=config)[1]
+        except (AssertionError, TypeError, *_FAILURES) as error:
+            return f"it fails with {error!r}"
+
+    def wrong(example: tuple[Term, strategies.Inputs]) -> str | None:
+        found = fault(*example, Config(rules=[path]))
+        if found is None or fault(*example, Config()):
+            return None
+        return f"the rule miscompiles {excerpt(example[0], 600)}: on {example[1].args}, {found}"
+
+    programs = st.one_of(captures(), strategies.local_programs(size=4), strategies.rounds(size=4))
+    examples = programs.flatmap(lambda term: st.tuples(st.just(term), strategies.inputs(term)))
+    with tempfile.TemporaryDirectory(prefix="rewriter-") as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", BudgetWarning)
+        path = Path(folder, "rule.egg")
+        path.write_text(rule.text, encoding="utf-8")
+        return _search(examples, wrong, tries)
+
+
+@st.composite
+def captures(draw: st.DrawFn) -> Term:
+    """Nested lambdas that read their parameters, with each closure made twice, so that frames can be confused."""
+    names = [Reference(name, "int32") for name in "xyz"[: draw(st.integers(2, 3))]]
+    function: Term = Struct(draw(st.permutations(names)))
+    for name in reversed(names):
+        function = Lambda(name.name, "int32", function)
+    argument = Reference("v", ["int32", "int32"])
+    calls = [
+        reduce(Call, [Selection(argument, index=(i + j) % 2) for j in range(len(names))], function) for i in (0, 1)
+    ]
+    return Lambda("v", argument.type_signature, Struct(calls))
+
+
+def _search(examples: st.SearchStrategy[_Example], wrong: Callable[[_Example], str | None], tries: int) -> str | None:
+    quick = settings(
+        max_examples=tries,
+        phases=[Phase.generate],
+        derandomize=True,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    with contextlib.suppress(NoSuchExample, Unsatisfiable):
+        return wrong(find(examples, lambda example: wrong(example) is not None, settings=quick))
+    return None
+
+
+def _text(term: Term) -> str:
+    """Without the types of its references, which have been given already."""
+    text = excerpt(term)
+    for reference in term.free:
+        text = text.replace(str(reference), reference.name)
+    return text
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"<{','.join(map(_show, value))}>"
+    return " ".join((np.array2string(value, separator=",", floatmode="unique") if value.ndim else str(value)).split())
