@@ -42,6 +42,20 @@ def extreme(which: str, x: Vector, y: Vector) -> Vector:
     return x.intrinsic(extreme_name(which, x), y)
 
 
+def ranked(which: str, x: Vector) -> Vector:
+    """Floats as integers in the same order, with NaN the most extreme. Integers are far quicker to compare."""
+    limits = np.iinfo(f"i{x.dtype.itemsize}")
+    return _isnan(x).choose(limits.max if which == "max" else limits.min, _mirrored(_bits(x)))
+
+
+def unranked(dtype: np.dtype[Any], rank: Vector) -> Vector:
+    return _mirrored(rank).convert("bitcast", dtype)
+
+
+def _mirrored(bits: Vector) -> Vector:
+    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
+
+
 def extreme_name(which: str, x: Vector) -> str:
     return f"{which}imum" if x.is_float else ("s" if x.dtype.kind == "i" else "u") + which
 

@@ -15,7 +15,7 @@ from rewriter.runtime.native.ir import Uncovered
 from rewriter.runtime.native.loops import Processor
 from rewriter.runtime.native.memory import ALIGNMENT
 from rewriter.runtime.native.writer import Writer
-from rewriter.runtime.vectorised.batches import Batch, Sequences, is_ragged
+from rewriter.runtime.vectorised.batches import Batch, Sequences, Total, is_ragged
 from rewriter.runtime.vectorised.control import check_abandoned
 from rewriter.runtime.vectorised.costs import estimate
 from rewriter.runtime.vectorised.routines import Routine
@@ -39,12 +39,12 @@ def _host() -> tuple[str, Processor]:
 
 
 class Kernel:
-    """A routine as machine code. It runs without Python's lock."""
+    """A routine as machine code. It runs without Python's lock, and gives the `Total` of each `summed` result."""
 
-    def __init__(self, routine: Routine) -> None:
+    def __init__(self, routine: Routine, summed: Sequence[bool]) -> None:
         with _compiling:
             features, processor = _host()
-            writer = Writer(routine, processor)
+            writer = Writer(routine, summed, processor)
             module = llvm.parse_assembly(writer.text)
             module.verify()
             target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -54,24 +54,28 @@ class Kernel:
         self._function = _SIGNATURE(self._engine.get_function_address("run"))
         self._routine, self._buffers = routine, writer.workspace.buffers
         self._constants = [value.constant for value in writer.constants]
-        self._types = [x.type_ for x in (*routine.parameters, *routine.captures, *writer.constants, *routine.results)]
+        self._types = [x.type_ for x in (*routine.parameters, *routine.captures, *writer.constants)]
+        self._types += writer.result_types
+        self._summed, self._result_types = summed, writer.result_types
         self._work = functools.cache(lambda bound: estimate(routine, bound).work + 1)
 
     @classmethod
-    def of(cls, routine: Routine) -> "Kernel | None":
+    def of(cls, routine: Routine, summed: Sequence[bool]) -> "Kernel | None":
         """None if the routine is too large, or needs something that is not covered."""
         nested = routine.nested()
         if len(nested) > MAX_BODIES or sum(len(each.steps) for each in nested) > MAX_STEPS:
             return None
         try:
-            return cls(routine)
+            return cls(routine, summed)
         except Uncovered:
             return None
 
     def run(self, count: int, inputs: Sequence[Batch]) -> list[Batch] | None:
         """The results, or None if a client fails or needs what only NumPy does."""
-        types: list[Any] = [value.type_ for value in self._routine.results]
-        results = [np.empty((count, *type_.shape), type_.dtype) for type_ in types]
+        results = [
+            np.full((1, *type_.shape), -0.0) if summed else np.empty((count, *type_.shape), type_.dtype)
+            for type_, summed in zip(self._result_types, self._summed)
+        ]
         tables = _Tables()
         for batch, type_ in zip([*inputs, *self._constants, *results], self._types):
             tables.add(batch, type_)
@@ -87,7 +91,7 @@ class Kernel:
             check_abandoned()
             if self._function(first, min(step, count - first), _address(heads), _address(buffers), bound):
                 return None
-        return results
+        return [Total(result[0, ...]) if summed else result for result, summed in zip(results, self._summed)]
 
 
 def _address(array: Array) -> int:
@@ -119,15 +123,21 @@ class _Tables:
 
     def _tensor_rows(self, batch: Array, type_: TensorType) -> Array:
         unknown = [axis for axis, size in enumerate(type_.shape) if size is None]
-        rows = np.empty((len(batch), 1 + len(unknown)), np.int64)
-        if is_ragged(batch):
-            arrays = [np.asarray(tensor, type_.dtype, order="C") for tensor in batch]
-            rows[:, 0] = list(map(_address, arrays))
-            rows[:, 1:] = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), -1)[:, unknown]
-        else:
+        if len(batch) == 1 and not is_ragged(batch):
             arrays = [np.ascontiguousarray(batch, type_.dtype)]
+            rows = np.array([[_address(arrays[0]), *[batch.shape[1 + axis] for axis in unknown]]], np.int64)
+        elif is_ragged(batch):
+            arrays = [np.asarray(tensor, type_.dtype, order="C") for tensor in batch]
+            rows = np.array([(_address(array), *array.shape) for array in arrays], np.int64)
+            rows = np.ascontiguousarray(rows[:, [0, *[1 + axis for axis in unknown]]])
+        else:
+            arrays, rows = (
+                [np.ascontiguousarray(batch, type_.dtype)],
+                np.empty((len(batch), 1 + len(unknown)), np.int64),
+            )
             rows[:, 0] = _address(arrays[0]) + np.arange(len(batch), dtype=np.int64) * arrays[0][:1].nbytes
             rows[:, 1:] = [batch.shape[1 + axis] for axis in unknown]
         self._kept.append(arrays)
-        self.largest = int(rows[:, 1:].max(initial=self.largest))
+        if unknown:
+            self.largest = int(rows[:, 1:].max(initial=self.largest))
         return rows

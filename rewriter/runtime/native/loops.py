@@ -18,11 +18,16 @@ class Processor(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """Folds over axes of these `sizes`. `across` names the LLVM reduction of one vector to one number."""
+    """Folds over axes of these `sizes`. `across` names the LLVM reduction of one vector to one number.
+
+    The totals may have a `dtype` of their own, from which `finish` gives the results.
+    """
 
     sizes: Sequence[Size]
     start: Any
     across: str
+    dtype: np.dtype[Any] | None = None
+    finish: Callable[[Vector], Vector] = lambda total: total
 
 
 def each_index(function: Function, sizes: Sequence[Size], body: Callable[..., Any]) -> None:
@@ -111,11 +116,12 @@ def fill(
                 results.append(inner_mask.choose(result, totals[number]) if inner_mask else result)
             return results
 
-        totals = [Vector(function, out.dtype, width).like(fold.start)] * len(places) if fold else []
+        totals = [Vector(function, fold.dtype or out.dtype, width).like(fold.start)] * len(places) if fold else []
         for place, mask, result in zip(places, own_masks, _nest(function, sizes[rank:], steps[rank:], step, totals)):
             if fold and axis is not None and axis >= rank:
-                out.moved(enumerate(place)).store(_across(fold, result))
+                out.moved(enumerate(place)).store(fold.finish(_across(fold, result)))
             else:
+                result = fold.finish(result) if fold else result
                 out.moved(enumerate(place)).store(result, 0 if axis is None else out.strides[axis], mask)
 
     _nest(function, sizes[:rank], steps[:rank], tile, [])

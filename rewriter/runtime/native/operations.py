@@ -63,8 +63,13 @@ class Operations:
             combine, fold = arithmetic.add, Fold(folded, 0, "fadd" if model.is_float else "add")
         else:
             which = "max" if name in ("max", "any") else "min"
-            across = "f" * model.is_float + arithmetic.extreme_name(which, model)
-            combine, fold = partial(arithmetic.extreme, which), Fold(folded, _limits(x.dtype)[which == "min"], across)
+            combine, total = (
+                partial(_more_extreme, which),
+                model.of(f"i{x.dtype.itemsize}") if model.is_float else model,
+            )
+            finish = partial(arithmetic.unranked, x.dtype) if model.is_float else lambda each: each
+            start = _limits(total.dtype)[which == "min"]
+            fold = Fold(folded, start, arithmetic.extreme_name(which, total), total.dtype, finish)
         for size in folded if name in ("max", "min") else ():
             self.function.require(size, "sgt", 0)
         fill(self.processor, out, [_transpose(x, [*kept, *axes])], combine, fold)
@@ -224,10 +229,12 @@ class Operations:
         return out
 
 
-def _limits(dtype: np.dtype[Any]) -> tuple[float, float]:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (0, 1) if dtype == BOOL else (-np.inf, np.inf)
+def _more_extreme(which: str, total: Vector, x: Vector) -> Vector:
+    return arithmetic.extreme(which, total, arithmetic.ranked(which, x) if x.is_float else x)
+
+
+def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _broadcast(*shapes: Sequence[Size]) -> list[Size]:

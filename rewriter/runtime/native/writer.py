@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from rewriter.language.types import SequenceType, TensorType, Type, leaves
+from rewriter.runtime.native.arithmetic import cast
 from rewriter.runtime.native.ir import Function, Size, Uncovered
-from rewriter.runtime.native.loops import Processor
+from rewriter.runtime.native.loops import Processor, fill
 from rewriter.runtime.native.memory import View, Workspace
 from rewriter.runtime.native.operations import Operations
 from rewriter.runtime.vectorised.costs import estimate
-from rewriter.runtime.vectorised.graph import Node, Value
+from rewriter.runtime.vectorised.graph import Node, Value, shape_of
 from rewriter.runtime.vectorised.routines import Routine, reads
 
 # Machine code cannot be interrupted, so after this much work in while loops it leaves the block to NumPy.
@@ -32,9 +33,12 @@ class _Sequence:
 
 
 class Writer:
-    """`text` is the function. `constants` are the inputs that it takes after the routine's own."""
+    """`text` is the function. `constants` are the inputs that it takes after the routine's own.
 
-    def __init__(self, routine: Routine, processor: Processor) -> None:
+    A result that is `summed` has one row for all lanes, of float64, which each client adds to.
+    """
+
+    def __init__(self, routine: Routine, summed: Sequence[bool], processor: Processor) -> None:
         self.function = function = Function()
         self.workspace = Workspace(function)
         self.operations = Operations(function, self.workspace, processor)
@@ -44,6 +48,10 @@ class Writer:
         inputs = [*routine.parameters, *routine.captures, *self.constants]
         if not all(value.is_static for value in routine.results):
             raise Uncovered("a result of unknown shape")
+        self.result_types: list[Any] = [
+            TensorType("float64", shape_of(x)) if is_summed else x.type_
+            for x, is_summed in zip(routine.results, summed)
+        ]
         self._fuel = function.emit("alloca i64", at_entry=True)
         function.entry.append(f"store i64 {_FUEL}, ptr {self._fuel}")
 
@@ -51,8 +59,12 @@ class Writer:
             lane, tables = function.add("%first", index), itertools.count()
             given = [self._reader(value.type_, tables)(lane) for value in inputs]
             self._constants = dict(zip(self.constants, given[len(inputs) - len(self.constants) :]))
-            for value, result in zip(routine.results, self._routine(routine, given)):
-                self.operations.copy(result, self._reader(value.type_, tables)(lane))
+            for type_, is_summed, result in zip(self.result_types, summed, self._routine(routine, given)):
+                target = self._reader(type_, tables)(lane)
+                if is_summed:
+                    fill(processor, target, [target, result], lambda total, x: total + cast(x, total.dtype))
+                else:
+                    self.operations.copy(result, target)
 
         function.loop("%count", 1, client)
         self.text = function.text("run", "i64 %first, i64 %count, ptr %tables, ptr %buffers, i64 %bound")

@@ -47,6 +47,13 @@ class Sequences:
         return total, take(self.pool, np.arange(total) + np.repeat(shifts, self.lengths))
 
 
+@dataclass(frozen=True)
+class Total:
+    """A batch of floats that were added up, in float64, as they were made."""
+
+    value: Array
+
+
 def is_ragged(batch: Batch) -> bool:
     return type(batch) is np.ndarray and batch.dtype.hasobject
 

@@ -9,7 +9,7 @@ from rewriter.language.traversal import Recursion, trampoline
 from rewriter.language.types import StructType, TensorType
 from rewriter.ops import OPS, Array
 from rewriter.runtime.vectorised import laws
-from rewriter.runtime.vectorised.batches import Batch, Sequences, concatenate, spread, take, to_members
+from rewriter.runtime.vectorised.batches import Batch, Sequences, Total, concatenate, spread, take, to_members
 from rewriter.runtime.vectorised.control import Runnable, fold
 from rewriter.runtime.vectorised.graph import Node
 
@@ -52,6 +52,8 @@ class Reduction(Collector):
 
     def collect(self, count: int, items: list[Batch]) -> Array:
         name, dtype, (batch,) = self.node.detail, self.type_.dtype, items
+        if isinstance(batch, Total):
+            return batch.value
         if name == "add" and dtype.kind != "b":
             wide = np.dtype(np.float64) if dtype.kind == "f" else dtype
             if len(batch) < count:

@@ -8,7 +8,7 @@ from typing import Any
 from rewriter import extras
 from rewriter.language.terms import Term
 from rewriter.language.traversal import postorder
-from rewriter.language.types import CLIENTS, FederatedType, FunctionType, StructType
+from rewriter.language.types import CLIENTS, FederatedType, FunctionType, StructType, TensorType
 from rewriter.runtime.vectorised.costs import Cost, estimate, native_threshold, size_in_bytes
 from rewriter.runtime.vectorised.graph import SINKS, Node, Value
 from rewriter.runtime.vectorised.lowering import Lowering
@@ -92,11 +92,18 @@ class Pass:
             return None
         from rewriter.runtime.native.kernel import Kernel
 
-        return Kernel.of(self.routine)
+        return Kernel.of(self.routine, [_sums_floats(sink) for sink in self.sinks for _ in item_inputs(sink)])
 
     def __call__(self, batches: list[Any]) -> list[Any]:
         (call,), held, kept = batches[0], batches[1 : 1 + len(self.held)], batches[1 + len(self.held) :]
         return [batches[0], *call.run_pass(self, held, kept)]
+
+
+def _sums_floats(sink: Node) -> bool:
+    type_ = sink.outputs[0].type_
+    return (
+        sink.kind == "reduction" and sink.detail == "add" and isinstance(type_, TensorType) and type_.dtype.kind == "f"
+    )
 
 
 def held_inputs(sink: Node) -> Sequence[Value]:
