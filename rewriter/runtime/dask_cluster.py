@@ -111,7 +111,7 @@ def _end(children: list[subprocess.Popen[bytes]]) -> None:
 
 async def _serve(role: str, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    dask.config.set(_CONFIG)
+    dask.config.set({**_CONFIG, "temporary-directory": folder})
     # An error in a task is raised in the driver, and a lost worker is no news.
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     address = sys.stdin.readline().strip() if role == "worker" else ""
@@ -122,7 +122,7 @@ async def _serve(role: str, folder: str) -> None:
         print(server.address)
     elif address:
         # With a memory limit, a worker would pause for good at a large shard, as it has nothing to spill.
-        server = await Worker(address, nthreads=1, memory_limit=0, local_directory=folder, **_LOOPBACK)
+        server = await Worker(address, nthreads=1, memory_limit=0, **_LOOPBACK)
     else:
         return
     await server.finished()

@@ -116,9 +116,9 @@ class _Tasks:
     ) -> Any:
         key = (f"rewriter-{kind}-{self._token}", next(self._numbers))
         where = {"workers": [home], "allow_other_workers": True} if home else {}
-        # A model is large on purpose. Merges go first, as they free memory.
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
-            future = self._client.submit(function, *args, key=key, retries=0, priority=int(kind == "merge"), **where)
+        # A model is large on purpose. An error would only repeat. Merges go first, as they free memory.
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}), dask.annotate(retries=0):
+            future = self._client.submit(function, *args, key=key, priority=int(kind == "merge"), **where)
         self.futures.add(future)
         self._unfinished[future] = index
         future.add_done_callback(self._finished.put)
@@ -156,9 +156,10 @@ def _keep(job: _Parcel) -> _Parcel:
 def _run(job: _Parcel, shard: _Parcel) -> Partial:
     try:
         partial: Partial = job.opened.run(shard.open(), threads=1)
+        return partial
     except Exception as error:
-        raise _portable(error) from None
-    return partial
+        failure = _portable(error)
+    raise failure  # Outside the handler, or the original would be pickled with it as its context.
 
 
 def _merge(job: _Parcel, *partials: Partial) -> Partial:
@@ -170,7 +171,7 @@ def _portable(error: Exception) -> Exception:
     """Dask replaces an error that is long or does not pickle, and so loses the notes that name its shard and client."""
     try:
         if len(str(error)) <= dask.config.get("distributed.admin.max-error-length"):
-            pickle.loads(cloudpickle.dumps(error))
+            pickle.loads(cloudpickle.dumps([error, error.__cause__, error.__context__]))
             return error
     except Exception:
         pass
