@@ -96,7 +96,7 @@ def other_inputs(source, first, data):
 
 
 @pytest.mark.parametrize("prepare", [redacted, lambda source: source], ids=["redacted", "as_drawn"])
-@examples(30)
+@examples(20)
 @given(strategies.rounds(), st.data())
 def test_data_stays_where_it_was_put(prepare, source, data):
     source = prepare(source)

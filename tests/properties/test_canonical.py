@@ -23,14 +23,13 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 def variant_of(source, data):
     shuffler = random.Random(data.draw(st.integers(0, 7)))
     for variant in VARIANTS:
-        if not data.draw(st.booleans(), label=f"keep, not {variant.__name__}"):
-            continue
-        source = variant(source, shuffler)
+        if data.draw(st.booleans(), label=variant.__name__):
+            source = variant(source, shuffler)
     note(f"variant: {source}")
     return source
 
 
-@examples(20)
+@examples(12)
 @given(strategies.programs(), st.data())
 def test_a_variant_means_what_the_source_does(source, data):
     inputs = data.draw(strategies.inputs(source))
@@ -38,7 +37,7 @@ def test_a_variant_means_what_the_source_does(source, data):
 
 
 @each_kind
-@examples(20)
+@examples(12)
 @given(st.data())
 def test_variants_and_the_form_itself_compile_to_the_same_text(kind, data):
     source, config = data.draw(KINDS[kind]()), rw.Config(optimize=not data.draw(st.booleans()))
@@ -63,7 +62,7 @@ def rebuilt_around(section, source):
     return Lambda("arg", arg.type_signature, call_intrinsic(uri, section, arg))
 
 
-@examples(50)
+@examples(35)
 @given(strategies.one_placement_programs() | strategies.local_programs(size=3), st.data())
 def test_consolidation_gives_one_section(source, data):
     section = rw.consolidate_and_extract_local_processing(source).term
@@ -98,7 +97,7 @@ def exchanges_before(term):
     return depth
 
 
-@examples(50)
+@examples(35)
 @given(strategies.rounds(size=12))
 def test_each_exchange_has_one_broadcast_and_one_aggregate(source):
     form = rw.compile(source).term

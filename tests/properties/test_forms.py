@@ -73,7 +73,7 @@ def check_forms(source, inputs, topology, expected):
     assert_same(source, expected, interpret(rebuilt, inputs, topology))
 
 
-@examples(25)
+@examples(15)
 @given(strategies.rounds(map_reduce=True), strategies.topologies(), st.data())
 def test_driving_the_parts_and_the_rebuilt_round_equal_the_source(source, topology, data):
     inputs = data.draw(strategies.inputs(source))

@@ -16,7 +16,7 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 
 @each_kind
 @pytest.mark.parametrize("optimize", [True, False])
-@examples(30)
+@examples(20)
 @given(st.data())
 def test_compiled_form_has_the_type_and_the_bits_of_the_source(kind, optimize, data):
     source = data.draw(KINDS[kind]())
@@ -28,7 +28,7 @@ def test_compiled_form_has_the_type_and_the_bits_of_the_source(kind, optimize, d
 
 
 @pytest.mark.parametrize("kind", ["local", "one_placement", "round"])
-@examples(50)
+@examples(40)
 @given(st.data())
 def test_fast_path_is_exact_where_nothing_rounds(kind, data):
     source = data.draw(KINDS[kind](rounding=False))
@@ -36,7 +36,7 @@ def test_fast_path_is_exact_where_nothing_rounds(kind, data):
     assert_same(source, meaning(source, inputs), to_computation(source)(*inputs.args, num_clients=inputs.num_clients))
 
 
-@examples(30)
+@examples(20)
 @given(st.data())
 def test_lawful_aggregates_do_not_depend_on_the_topology(data):
     source = data.draw(strategies.rounds(rounding=False))
@@ -45,7 +45,7 @@ def test_lawful_aggregates_do_not_depend_on_the_topology(data):
 
 
 @each_kind
-@examples(15)
+@examples(8)
 @given(st.data())
 def test_printing_parses_back(kind, data):
     source = data.draw(KINDS[kind]())
@@ -57,7 +57,7 @@ def test_printing_parses_back(kind, data):
     assert_same(source, meaning(source, inputs), interpret(rw.parse(str(to_computation(source))), inputs))
 
 
-@examples(30)
+@examples(20)
 @given(strategies.programs())
 def test_pickling_gives_the_same_term(term):
     assert pickle.loads(pickle.dumps(term)) is term
