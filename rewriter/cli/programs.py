@@ -54,7 +54,8 @@ def _from_file(path: Path) -> Any:
         return read_text(lambda: io.BytesIO(content), lambda text: parse_term(text.read()))
     except (TypeError, ValueError) as error:
         if _CONTROL_CHARACTER.search(start.decode(encoding_of(start), "replace")):
-            raise ValueError(f"{path} is not a program, or is damaged; a program is {KINDS}") from None
+            problem = "it is damaged, or holds control characters"
+            raise ValueError(f"{path} is not a program: {problem}. A program is {KINDS}") from None
         raise ValueError(f"{path}: {error}") from None
 
 

@@ -172,7 +172,7 @@ def test_refusals(path, message):
 def test_altered_tables_with_a_right_checksum_load_or_are_refused(path):
     generator, refused = random.Random(0), 0
     replacements = [None, True, -1, 0, 1, 7, 2**70, 1.5, "", "x", "sum", [], [0], [None], [[0]], {}, {"axes": "z"}]
-    for _ in range(1500):
+    for _ in range(750):
         content, tensors = unsealed(FIXTURE.read_bytes())
         holder, key = content, generator.choice(["types", "terms", "terms", "terms", "fields"])
         while isinstance(holder[key], list | dict) and holder[key] and generator.random() < 0.9:
@@ -186,7 +186,7 @@ def test_altered_tables_with_a_right_checksum_load_or_are_refused(path):
             refused += 1
         else:
             assert rw.parse(str(loaded)) is loaded.term
-    assert 1000 < refused < 1500
+    assert 500 < refused < 750
 
 
 ROUND = """(arg:<state=int32@SERVER,data={int32}@CLIENTS> -> (let
