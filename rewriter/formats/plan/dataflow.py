@@ -61,9 +61,13 @@ def measure(program: Program) -> Costs:
     """As written, each message is an exchange, but an aggregation shares one with a broadcast just before it."""
     counts = _Walk(program, max_steps=0).counts
     return Costs(
-        counts["aggregations"] + counts["broadcasts"] - counts["shared exchanges"],
-        *(counts[name] for name in ("broadcasts", "aggregations", "sections", "operations")),
-        *(Traffic(counts[way], counts[f"unsized {way}"]) for way in ("down", "up")),
+        exchanges=counts["aggregations"] + counts["broadcasts"] - counts["shared exchanges"],
+        broadcasts=counts["broadcasts"],
+        aggregations=counts["aggregations"],
+        sections=counts["sections"],
+        operations=counts["operations"],
+        down=Traffic(counts["down"], counts["unsized down"]),
+        up=Traffic(counts["up"], counts["unsized up"]),
     )
 
 
