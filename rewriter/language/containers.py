@@ -55,4 +55,6 @@ def pack(struct: StructType, values: Iterable[Any]) -> Any:
         return container(fields) if container.__name__ == "OrderedDict" else fields
     if container in (tuple, list):
         return container(values)
-    return container(*values) if issubclass(container, tuple) else container(**dict(zip(struct.names, values)))
+    return (
+        container(*values) if issubclass(container, tuple) else container(**dict(zip(map(str, struct.names), values)))
+    )
