@@ -1,7 +1,7 @@
 """The clients of one call: their arguments side by side, shard by shard."""
 
 import itertools
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
@@ -59,7 +59,8 @@ class ClientArgument:
         """Each client's member, as it was given."""
         if isinstance(self.members, Columns):
             return (_row(self.members.arrays, self.type_.member, (i,)) for i in range(self.members.count))
-        return iter(self.members)
+        members: Iterable[Any] = self.members
+        return iter(members)
 
     def convert(self, item: Any, client: str) -> Any:
         try:

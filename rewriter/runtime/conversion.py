@@ -74,6 +74,7 @@ def copied(value: Any) -> Any:
 
 def fields_of(value: Any, struct: StructType) -> Sequence[Any]:
     """A value's fields in the struct's order. Names bind where both have them."""
+    named: Mapping[str, Any] | None
     if type(value) in (tuple, list) or (isinstance(value, Fields) and not hasattr(value, "_fields")):
         named = None
     elif isinstance(value, np.ndarray | np.void) and value.dtype.names:

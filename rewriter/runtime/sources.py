@@ -17,7 +17,7 @@ class Stacked:
     """
 
     def __init__(self, arrays: Any) -> None:
-        self.arrays = arrays.arrays if isinstance(arrays, Stacked) else arrays
+        self.arrays: Any = arrays.arrays if isinstance(arrays, Stacked) else arrays
 
     def __repr__(self) -> str:
         return f"Stacked({self.arrays!r})"

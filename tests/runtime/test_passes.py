@@ -162,6 +162,26 @@ def test_machine_code_is_chosen_by_the_size_of_the_call_alone(monkeypatch):
         assert bool(calls) == native and None not in calls
 
 
+def test_numpy_finishes_what_machine_code_does_not_cover(monkeypatch):
+    from rewriter.runtime.native.kernel import Kernel
+
+    def work(x):
+        product = x.T @ x
+        return product, np.sort(product[0]) // 3 + product[1], np.sort(x[:, 0] * 2)
+
+    @over_clients(rw.TensorType(np.float32, [None, 9]))
+    def program(data):
+        product, row, column = rw.federated_map(work, data)
+        return rw.federated_sum(product), rw.federated_sum(row), column
+
+    calls, run = [], Kernel.run
+    monkeypatch.setattr(Kernel, "run", lambda *args: calls.append(run(*args)) or calls[-1])
+    data = [np.random.default_rng(n).integers(9, size=(n % 4, 9)) for n in range(10)]
+    with rw.local_runtime(native=True):
+        np.testing.assert_equal(program(data), rw.interpret(program, data))
+    assert calls and None not in calls
+
+
 def test_pickled_shards_and_merges_give_the_local_bits():
     def elsewhere(job, shards):
         def sent(value):

@@ -17,7 +17,9 @@ Size: TypeAlias = int | str
 
 
 class Uncovered(Exception):
-    """The routine needs something that only NumPy does."""
+    """The routine needs something that only NumPy does. `node` is the outermost step that does."""
+
+    node: Any = None
 
 
 class Function:
@@ -116,8 +118,6 @@ class Function:
 
 
 def scalar_type(dtype: np.dtype[Any]) -> str:
-    if dtype.kind == "U" or dtype == np.float16:
-        raise Uncovered(dtype.name)
     return "i1" if dtype == BOOL else {"f": "float", "d": "double"}.get(dtype.char, f"i{8 * dtype.itemsize}")
 
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from rewriter.language.types import TensorType, Type, leaves
 from rewriter.ops import Array
-from rewriter.runtime.native.ir import Uncovered
 from rewriter.runtime.native.loops import Processor
 from rewriter.runtime.native.memory import ALIGNMENT
 from rewriter.runtime.native.writer import Writer
@@ -20,8 +19,6 @@ from rewriter.runtime.vectorised.control import check_abandoned
 from rewriter.runtime.vectorised.costs import estimate
 from rewriter.runtime.vectorised.routines import Routine
 
-MAX_STEPS = 2000
-MAX_BODIES = 64
 # A call returns to Python, which may have been interrupted, after about this much work.
 _WORK_PER_CALL = 1 << 28
 _MAX_WORKSPACE_BYTES = 1 << 28
@@ -52,23 +49,12 @@ class Kernel:
             self._engine = llvm.create_mcjit_compiler(module, machine)
             self._engine.finalize_object()
         self._function = _SIGNATURE(self._engine.get_function_address("run"))
-        self._routine, self._buffers = routine, writer.workspace.buffers
+        self._buffers = writer.workspace.buffers
         self._constants = [value.constant for value in writer.constants]
         self._types = [x.type_ for x in (*routine.parameters, *routine.captures, *writer.constants)]
         self._types += writer.result_types
         self._summed, self._result_types = summed, writer.result_types
         self._work = functools.cache(lambda bound: estimate(routine, bound).work + 1)
-
-    @classmethod
-    def of(cls, routine: Routine, summed: Sequence[bool]) -> "Kernel | None":
-        """None if the routine is too large, or needs something that is not covered."""
-        nested = routine.nested()
-        if len(nested) > MAX_BODIES or sum(len(each.steps) for each in nested) > MAX_STEPS:
-            return None
-        try:
-            return cls(routine, summed)
-        except Uncovered:
-            return None
 
     def run(self, count: int, inputs: Sequence[Batch]) -> list[Batch] | None:
         """The results, or None if a client fails or needs what only NumPy does."""

@@ -119,8 +119,8 @@ class Workspace:
 
     def allocate(self, dtype: np.dtype[Any], sizes: Sequence[Size], padded: bool = True) -> View:
         """A new tensor, held once. Its rows are `padded` so that no vector straddles two of them."""
-        if 0 in sizes or dtype.kind == "U":
-            raise Uncovered("strings, or a tensor with no elements")
+        if 0 in sizes:
+            raise Uncovered("a tensor with no elements")
         strides: list[Size] = []
         stride: Size = dtype.itemsize
         size, unknowns = dtype.itemsize, 0

@@ -29,9 +29,9 @@ class Operations:
         if name == "power" and exponent is not None and exponent.ndim == 1 and exponent[0] in arithmetic.POWERS:
             return self._map(arithmetic.POWERS[exponent[0]], dtype, operands[0])
         if name in ("sum", "max", "min", "any", "all"):
-            return self._reduce(name, *operands, **attributes)
+            return self._reduce(name, operands[0], **attributes)
         if name in ("argmax", "argmin"):
-            return self._position("gt" if name == "argmax" else "lt", *operands, **attributes)
+            return self._position("gt" if name == "argmax" else "lt", operands[0], **attributes)
         if name in _VIEWS:
             return self.workspace.hold(_VIEWS[name](*operands, **attributes))  # type: ignore[no-any-return]
         if name not in _COMPUTED:
@@ -239,7 +239,7 @@ def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 def _broadcast(*shapes: Sequence[Size]) -> list[Size]:
     rank = max(map(len, shapes))
-    columns = zip(*([1] * (rank - len(shape)) + list(shape) for shape in shapes))
+    columns = zip(*([*[1] * (rank - len(shape)), *shape] for shape in shapes))
     return [max(sizes, key=lambda size: (size != 1, isinstance(size, int))) for sizes in columns]
 
 

@@ -46,8 +46,6 @@ class Writer:
         results = (x for each in routine.nested() for x in each.results)
         self.constants = [value for value in dict.fromkeys([*used, *results]) if value.constant is not None]
         inputs = [*routine.parameters, *routine.captures, *self.constants]
-        if not all(value.is_static for value in routine.results):
-            raise Uncovered("a result of unknown shape")
         self.result_types: list[Any] = [
             TensorType("float64", shape_of(x)) if is_summed else x.type_
             for x, is_summed in zip(routine.results, summed)
@@ -81,9 +79,8 @@ class Writer:
             if not isinstance(type_, TensorType):
                 start = function.word(row, 0)
                 return _Sequence(function.word(row, 1), lambda i: [each(function.add(start, i)) for each in inner])
-            if 0 in type_.shape or type_.dtype.kind == "U":
-                raise Uncovered(type_)
-            sizes = [size or function.word(row, 1 + type_.shape[:i].count(None)) for i, size in enumerate(type_.shape)]
+            words = itertools.count(1)
+            sizes = [function.word(row, next(words)) if size is None else size for size in type_.shape]
             return View.packed(function, function.word(row, 0, "ptr"), type_.dtype, sizes)
 
         return read
@@ -96,9 +93,13 @@ class Writer:
         for step in routine.steps:
             node, operands = step.node, [known[value] for value in step.node.inputs]
             bodies = [_Body(self, inner, [known[value] for value in inner.captures]) for inner in step.routines]
-            if node.kind not in _STEPS:
-                raise Uncovered(node.kind)
-            known.update(zip(node.outputs, _STEPS[node.kind](self, node, operands, *bodies)))
+            try:
+                if node.kind not in _STEPS or not all(map(_is_covered, [*reads(step), *node.outputs])):
+                    raise Uncovered(node.kind)
+                known.update(zip(node.outputs, _STEPS[node.kind](self, node, operands, *bodies)))
+            except Uncovered as error:
+                error.node = node
+                raise
             for value in dict.fromkeys([*reads(step), *node.outputs]):
                 if last_use[value] is step and value in own and value not in results:
                     self.workspace.release(known[value])
@@ -181,6 +182,15 @@ class Writer:
         sequence, index = operands[0], operands[1].load().first()
         self.function.require(index, "ult", sequence.length)
         return sequence.element(index)
+
+
+def _is_covered(value: Value) -> bool:
+    def covers(type_: Type) -> bool:
+        if isinstance(type_, TensorType):
+            return 0 not in type_.shape and type_.dtype.name not in ("str", "float16")
+        return isinstance(type_, SequenceType) and all(map(covers, leaves(type_.element)))
+
+    return covers(value.type_)
 
 
 @dataclass(frozen=True)

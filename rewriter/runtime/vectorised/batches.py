@@ -103,7 +103,7 @@ def from_members(members: Sequence[Any], type_: Type, lazily: bool = False) -> l
 
 def to_members(batches: Sequence[Batch], type_: Type, count: int) -> list[Any]:
     """The inverse of `from_members`. The members may be views of the batches."""
-    columns = []
+    columns: list[list[Any]] = []
     for batch, leaf in zip(batches, leaves(type_)):
         if isinstance(batch, Sequences):
             total, pool = batch.elements()

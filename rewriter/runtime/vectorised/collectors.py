@@ -107,7 +107,7 @@ class SecureSum(Collector):
         if batch.itemsize < 8:
             return _reduce(np.add, batch, dtype=np.int64)[np.newaxis].astype(object)
         high, low = (_reduce(np.add, half)[np.newaxis].astype(object) for half in (batch >> 32, batch & 0xFFFFFFFF))
-        return high * 2**32 + low
+        return np.asarray(high * 2**32 + low)
 
     def finish(self, state: Array | None) -> list[Batch]:
         bound, dtype = self._bound(), self.type_.dtype

@@ -69,7 +69,8 @@ def _cond(_: Node, if_true: Runnable, if_false: Runnable, count: int, batches: l
 def _while(node: Node, test: Runnable, step: Runnable, count: int, batches: list[Batch]) -> Recursion[list[Batch]]:
     size = len(node.inputs)
     state, for_test, for_step = batches[:size], batches[size : size + test.captured], batches[size + test.captured :]
-    lanes, parts = np.arange(count), []
+    lanes = np.arange(count)
+    parts: list[tuple[Array, list[Batch]]] = []
     while True:
         check_abandoned()
         (going,) = yield test(len(lanes), state + for_test)

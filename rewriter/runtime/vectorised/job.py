@@ -100,8 +100,8 @@ class Job:
         self.collectors = [COLLECTORS[x.kind](x, [next(own) for _ in held_inputs(x)]) for x in pass_.sinks]
         self._captures: list[Batch] | None = None
         self._lock = threading.Lock()
-        unknown = [(batch, x.type_) for batch, x in zip(held, pass_.held) if not x.is_static]
-        self._least_unknown = max(_LEAST_UNKNOWN, int(measure(*zip(*unknown), 1)[1][0]) if unknown else 0)
+        unknown = [measure([batch], [x.type_], 1)[1][0] for batch, x in zip(held, pass_.held) if not x.is_static]
+        self._least_unknown = int(max([_LEAST_UNKNOWN, *unknown]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         plan, settings = self.pass_.plan, replace(self.settings, scheduler=None)

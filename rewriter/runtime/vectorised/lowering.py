@@ -157,7 +157,8 @@ class Lowering:
             type_ = result.member if isinstance(result, FederatedType) else result
             return nest(type_, Node(kind, flatten(inputs), leaves(type_), None, bodies).outputs)
 
-        match uri, *operands:
+        call: tuple[Any, ...] = (uri, *operands)
+        match call:
             case "federated_apply" | "federated_map" | "federated_map_all_equal", function, value:
                 return (yield self._call(function, value))
             case "federated_eval_at_server" | "federated_eval_at_clients", function:

@@ -87,12 +87,12 @@ class Pass:
 
     @cached_property
     def native(self) -> Any:
-        """The `Kernel` for `work`, if it can have one."""
+        """The `Hybrid` for `work`, if it can have one."""
         if self.has_foreign or not extras.installed("numba"):
             return None
-        from rewriter.runtime.native.kernel import Kernel
+        from rewriter.runtime.native.hybrid import Hybrid
 
-        return Kernel.of(self.routine, [_sums_floats(sink) for sink in self.sinks for _ in item_inputs(sink)])
+        return Hybrid.of(self.routine, [_sums_floats(sink) for sink in self.sinks for _ in item_inputs(sink)])
 
     def __call__(self, batches: list[Any]) -> list[Any]:
         (call,), held, kept = batches[0], batches[1 : 1 + len(self.held)], batches[1 + len(self.held) :]
