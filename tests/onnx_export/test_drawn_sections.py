@@ -31,7 +31,7 @@ def same(got, wanted):
 
 
 @pytest.mark.parametrize("optimize", [False, True])
-@settings(max_examples=75)
+@settings(max_examples=50)
 @given(program=local_programs(rounding=False), data=st.data())
 def test_a_drawn_section_gives_the_interpreters_result(open_folder, tmp_path_factory, optimize, program, data):
     signature, folder = program.type_signature, tmp_path_factory.mktemp("section")

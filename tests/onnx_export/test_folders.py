@@ -152,6 +152,11 @@ def test_strings_survive_being_stacked_and_gathered(export):
     assert [x.tolist() for x in got] == [x.tolist() for x in rw.interpret(repeated, words)]
 
 
+def test_the_optimiser_cannot_drop_the_adding_of_zero(export):
+    folder = export(rw.local_computation(lambda x: (1 / (x + 0.0), 1 / (x - -0.0), 1 / np.sum(x)), np.float32))
+    assert folder.run("section", input=[-0.0]) == {"output": [np.inf] * 3}
+
+
 def test_a_failed_check_shows_its_message(export):
     folder = export(rw.parse('(x:int32 -> check(x,greater(x,0),message="x must be positive"))'))
     assert folder.run("section", input=[3]) == {"output": [3]}

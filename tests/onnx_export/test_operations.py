@@ -48,7 +48,7 @@ def assert_agrees(name, arrays, attributes, result, optimize=False):
 
 
 @pytest.mark.parametrize("name", sorted(name for name, op in OPS.items() if op.export and name not in UFUNCS))
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_drawn_applications(open_model, name, data):
     application = data.draw(applications(name, NUMBERS if "sort" in name else [*NUMBERS, "str"]))

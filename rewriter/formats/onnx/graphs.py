@@ -73,6 +73,7 @@ class GraphBuilder(OnnxBuilder):
         self._open: list[Graph] = []
         self._numbers = itertools.count()
         self._constants: dict[tuple[Any, ...], tuple[str, Array]] = {}
+        self._zeros: set[str] = set()
 
     def name(self) -> str:
         number = next(self._numbers)
@@ -115,6 +116,9 @@ class GraphBuilder(OnnxBuilder):
         output: int = 0,
         **attributes: Any,
     ) -> Symbol:
+        if operator in ("Add", "Sub") and any(x.handle in self._zeros for x in inputs):
+            # The optimiser of onnxruntime drops an Add of 0.0, which must turn -0.0 into 0.0.
+            return self.node("Sum", inputs[0], inputs[1] if operator == "Add" else -inputs[1])
         operands, wanted = list(inputs), np.dtype(dtype or inputs[0].dtype)
         made = wanted
         if operator in _KERNELS:
@@ -177,6 +181,8 @@ class GraphBuilder(OnnxBuilder):
         key, text = (value.dtype, value.shape, value.tobytes()), value.dtype.kind == "U"
         if key not in self._constants:
             self._constants[key] = self.name(), value.astype(object) if text else value
+            if value.dtype.char in "fd" and not value.any():
+                self._zeros.add(self._constants[key][0])
         return Symbol(self, self._constants[key][0], np.dtype(str) if text else value.dtype, value.shape)
 
 
