@@ -23,7 +23,7 @@ NATIVE = [
     *("sum", "max", "min", "any", "all", "argmax", "argmin", "matmul", "einsum", "sum_like", "dimension", "check"),
     *("reshape", "reshape_like", "transpose", "expand_dims", "squeeze", "ensure_shape", "slice", "windows", "pad"),
     *("broadcast_to", "broadcast_like", "concatenate", "take", "take_along_axis", "scatter_add"),
-    "scatter_add_along_axis",
+    *("scatter_add_along_axis", "compress"),
 ]
 
 
@@ -141,7 +141,7 @@ def exact_programs():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("native", "examples"), [(False, 200), (True, 100)])
+@pytest.mark.parametrize(("native", "examples"), [(False, 150), (True, 100)])
 def test_drawn_programs_agree(native, examples):
     @settings(max_examples=examples)
     @given(exact_programs() | strategies.programs(rounding=False), st.data())

@@ -92,6 +92,17 @@ def test_concatenation_keeps_the_order_of_ragged_clients(block_size, small_block
         assert mapping(VECTOR, lambda x: x[x > 50].sum())(data) == [x[x > 50].sum() for x in data]
 
 
+@pytest.mark.parametrize("size", [None, 100])
+def test_shapes_may_depend_on_values(size, back_end):
+    def work(x):
+        chosen = x[x > 50]
+        return (chosen[1:] * chosen[:-1]).sum() + (chosen[:, None] - chosen[-3:]).sum() + x[2:-1].sum()
+
+    random = np.random.default_rng(0)
+    data = [random.integers(99, size=size or i % 4 * 3, dtype=np.int32) for i in range(200)]
+    assert mapping(rw.TensorType(np.int32, [size]), work)(data) == list(map(work, data))
+
+
 def test_a_general_leaf_may_read_a_summed_one():
     def merge(a, b):
         count = a[0] + b[0]

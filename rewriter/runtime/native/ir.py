@@ -59,6 +59,9 @@ class Function:
             return a + b
         return a if b == 0 else b if a == 0 else self.emit(f"add i64 {a}, {b}")
 
+    def subtract(self, a: Size, b: Size) -> Size:
+        return self.add(a, self.multiply(b, -1))
+
     def multiply(self, a: Size, b: Size) -> Size:
         if isinstance(a, int) and isinstance(b, int):
             return a * b

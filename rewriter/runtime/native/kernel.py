@@ -49,7 +49,7 @@ class Kernel:
             self._engine = llvm.create_mcjit_compiler(module, machine)
             self._engine.finalize_object()
         self._function = _SIGNATURE(self._engine.get_function_address("run"))
-        self._buffers = writer.workspace.buffers
+        self._buffers, self._least_bound = writer.workspace.buffers, writer.workspace.least_bound
         self._constants = [value.constant for value in writer.constants]
         self._types = [x.type_ for x in (*routine.parameters, *routine.captures, *writer.constants)]
         self._types += writer.result_types
@@ -65,7 +65,7 @@ class Kernel:
         tables = _Tables()
         for batch, type_ in zip([*inputs, *self._constants, *results], self._types):
             tables.add(batch, type_)
-        bound = -(-tables.largest // 16) * 16
+        bound = -(-max(tables.largest, self._least_bound) // 16) * 16
         sizes = [-(-buffer.size * bound**buffer.unknowns // ALIGNMENT) * ALIGNMENT for buffer in self._buffers]
         if sum(sizes) > _MAX_WORKSPACE_BYTES:
             return None

@@ -77,7 +77,7 @@ def fill(
         ):
             return None
         lanes = Vector(function, np.dtype(np.int32), width)
-        left = function.least(function.add(length, function.multiply(index, -1)), width)
+        left = function.least(function.subtract(length, index), width)
         return counting(lanes).compare("lt", lanes.filled(function.emit(f"trunc i64 {left} to i32")))
 
     def tile(outer: list[Size], _: list[Vector]) -> None:

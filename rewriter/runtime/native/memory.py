@@ -115,6 +115,7 @@ class Workspace:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.buffers: list[Buffer] = []
+        self.least_bound = 1
         self._free: dict[tuple[int, int], list[Buffer]] = defaultdict(list)
 
     def allocate(self, dtype: np.dtype[Any], sizes: Sequence[Size], padded: bool = True) -> View:
@@ -140,6 +141,11 @@ class Workspace:
         buffer = self._free[size, unknowns].pop()
         buffer.holders = 1
         return View(self.function, buffer.pointer, dtype, tuple(sizes), tuple(strides), buffer)
+
+    def cover(self, size: Size) -> None:
+        """Makes room for an unknown dimension that may be as large as this one."""
+        if isinstance(size, int):
+            self.least_bound = max(self.least_bound, size)
 
     def hold(self, view: Any) -> Any:
         if isinstance(view, View) and view.buffer:

@@ -194,6 +194,19 @@ class Operations:
         each_index(self.function, indices.sizes, move)
         return out
 
+    def compress(self, x: View, mask: View, axis: int) -> View:
+        self.function.require(mask.sizes[0], "eq", x.sizes[axis])
+        out = self.workspace.allocate(x.dtype, x.sizes)
+        self.workspace.cover(x.sizes[axis])
+
+        def move(index: Size, kept: list[Vector]) -> list[Vector]:
+            # What is not chosen is written over, which is quicker than a branch.
+            self.copy(x.at(axis, index), out.at(axis, kept[0].first()))
+            return [kept[0] + arithmetic.cast(mask.at(0, index).load(), INT64)]
+
+        (count,) = self.function.loop(x.sizes[axis], 1, move, [Vector(self.function, INT64, 1).like(0)])
+        return replace(out, sizes=tuple(_put(x.sizes, axis, count.first())))
+
     def scatter_add(self, x: View, indices: View, updates: View, axis: int) -> View:
         out, updates = self.copied(x), updates.stretched(_put(x.sizes, axis, *indices.sizes))
 
@@ -274,7 +287,16 @@ def _squeeze(x: View, axis: int) -> View:
 
 
 def _slice(x: View, axis: int, start: int | None, stop: int | None, step: int) -> View:
-    chosen = range(_known(x.sizes[axis]))[start:stop:step]
+    function, size = x.function, x.sizes[axis]
+    if step == 1 and not isinstance(size, int):
+
+        def place(index: int) -> Size:
+            return function.least(index, size) if index >= 0 else function.subtract(size, function.least(-index, size))
+
+        end = size if stop is None else place(stop)
+        first = function.least(place(start or 0), end)
+        return replace(x.moved([(axis, first)]), sizes=tuple(_put(x.sizes, axis, function.subtract(end, first))))
+    chosen = range(_known(size))[start:stop:step]
     if not chosen:
         raise Uncovered("a tensor with no elements")
     own = (len(chosen), x.function.multiply(x.strides[axis], step if len(chosen) > 1 else 0))
@@ -308,6 +330,7 @@ _COMPUTED: dict[str, Callable[..., View]] = {
     "concatenate": Operations.concatenate,
     "pad": Operations.pad,
     "check": Operations.check,
+    "compress": Operations.compress,
     "take": Operations.take,
     "take_along_axis": Operations.take_along_axis,
     "scatter_add": Operations.scatter_add,

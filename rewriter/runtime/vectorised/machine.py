@@ -8,7 +8,17 @@ import numpy as np
 
 from rewriter.language.traversal import Recursion, trampoline
 from rewriter.ops import Array, Op
-from rewriter.runtime.vectorised.batches import Batch, assemble, is_ragged, stack, tensors, uniform_groups
+from rewriter.runtime.vectorised.batches import (
+    Batch,
+    assemble,
+    group_by_shape,
+    is_ragged,
+    stack,
+    stacked,
+    take,
+    tensors,
+    uniform_groups,
+)
 from rewriter.runtime.vectorised.control import CONTROL
 from rewriter.runtime.vectorised.graph import Node, Value
 from rewriter.runtime.vectorised.routines import Routine, reads
@@ -143,10 +153,13 @@ def _in_place(batched: Callable[..., Array], target: int, *operands: Array) -> A
 
 
 def _any_shapes(batched: Callable[..., Array | None] | None, kernel: Callable[..., Any], *operands: Array) -> Array:
-    """Runs an operation for all lanes at once if it can, and else for each."""
+    """Runs an operation for all lanes at once if it can, or else for each shape, or else for each lane."""
     count = max(map(len, operands))
     if batched and count > 1 and not any(operand.dtype.hasobject for operand in operands):
         result = batched(*operands)
         if result is not None:
             return result
+    elif batched and count > 1 and 4 * len(groups := group_by_shape(operands, count)) <= count:
+        parts = [(lanes, [_any_shapes(batched, kernel, *stacked(take(operands, lanes)))]) for lanes in groups]
+        return assemble(parts)[0]  # type: ignore[no-any-return]
     return stack([np.asarray(kernel(*row)) for row in zip(*[tensors(operand, count) for operand in operands])])
