@@ -46,5 +46,6 @@ def dask_runtime(
             raise TypeError(f"client is a distributed.Client, a scheduler's address or None, not {client!r}")
         elif client.asynchronous or client.status != "running":
             raise ValueError(f"the client must be open and not asynchronous, but {client!r} is not")
+        assert isinstance(client, Client)
         with settings.using(scheduler=functools.partial(run_pass, client)):
             yield client

@@ -19,6 +19,7 @@ import cloudpickle
 import dask
 from distributed import Client, KilledWorker
 
+from rewriter.runtime.arguments import caller
 from rewriter.runtime.cohort import Shard
 from rewriter.runtime.progress import Progress
 from rewriter.runtime.vectorised.job import Job, Partial, Tree
@@ -83,7 +84,8 @@ class _Tasks:
         self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads, self._counted = client.nthreads(), time.monotonic()
         if not self._threads:
-            warnings.warn("the Dask cluster has no worker, so the round waits for one", RuntimeWarning, stacklevel=2)
+            message = "the Dask cluster has no worker, so the round waits for one"
+            warnings.warn(message, RuntimeWarning, stacklevel=caller()[1])
 
     def run(self, job: Job, shards: Sequence[Shard]) -> Partial:
         # Scattered data dies with its worker. The scheduler can always make a task's result again.

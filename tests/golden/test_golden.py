@@ -1,4 +1,4 @@
-"""Each rule file has a text file of cases here. `pytest tests/golden --refresh-golden` rewrites what is below `----`.
+"""Cases for each rule file, under the same name. `pytest tests/golden --refresh-golden` rewrites what is below `----`.
 
     ; Any comment.
     fires drop-times-one            rules that must match, or after `spares`, ones that must not
@@ -19,11 +19,11 @@ from hypothesis import strategies as st
 
 import rewriter as rw
 from rewriter import strategies
-from rewriter.compiler.rulebook import RULES, shipped_rules
+from rewriter.compiler.rulebook import shipped_rules
 from rewriter.verify.comparison import difference
 
 FOLDER = Path(__file__).parent
-FILES = sorted({rule.path.relative_to(RULES).with_suffix(".txt").as_posix() for rule in shipped_rules()})
+FILES = sorted(path.relative_to(FOLDER).as_posix() for path in FOLDER.rglob("*.txt"))
 
 
 class Case(NamedTuple):

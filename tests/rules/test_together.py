@@ -9,6 +9,7 @@ import pytest
 import rewriter as rw
 from rewriter.compiler.rulebook import shipped_rules
 from rewriter.language.terms import Lambda, Literal, Operation, Reference, Selection, subterms
+from rewriter.ops import OPS
 from rewriter.verify.operations import same_bits
 
 SEEDS = range(int(os.environ.get("REWRITER_EXAMPLES", 48)))
@@ -110,3 +111,22 @@ def test_a_sum_keeps_the_form_that_the_runtime_knows(dtype, addend, order):
     body = rw.compile(accumulate).term.function.result
     assert body.op.name == "add"
     assert Selection(Reference("x", accumulate.type_signature.parameter), index=0) in body.children
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_no_kernel_rounds_a_broadcast_operand_differently(dtype):
+    """The proofs take that for granted, but NumPy has loops of its own for a scalar operand, and for long rows."""
+    draw, compared = random.Random(0), 0
+    x = np.concatenate([edges(dtype, (100,), draw), np.random.default_rng(0).normal(0, 3, 100).astype(dtype)])
+    for name in [name for name, op in OPS.items() if op.elementwise and not op.attributes]:
+        for operands in ("x[0],broadcast_to(x[1],shape=(200,))", "broadcast_to(x[1],shape=(200,)),x[0]"):
+            try:
+                source = rw.parse(f"(x:<{dtype}[200],{dtype}> -> {name}({operands}))")
+            except TypeError:
+                continue
+            compiled = rw.compile(source)
+            assert size(compiled.term) == 1
+            for y in np.array([0.0, -0.0, 0.5, 2.0, -1.0, 0.3, 3.0, np.inf, np.nan], dtype):
+                assert same_bits(rw.interpret(source, x, y), rw.interpret(compiled, x, y)), (source, y)
+            compared += 1
+    assert compared >= 40
