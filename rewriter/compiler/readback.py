@@ -122,7 +122,10 @@ def _read(roots: list[Node], given: Mapping[Node, Term]) -> dict[Node, Tree]:
         elif kind == "Parameter":
             values[node] = Reference(f"x{levels[node.data[0]]}", functions[node.data[0]].parameter)
         elif kind == "Kept":
-            parameter, result = node.data[0].parameter, assemble(node.data[0].result, iter(_leaves(operands)))
+            parameter, result = (
+                node.data[0].parameter,
+                assemble(node.data[0].result, iter(_leaves(operands)), exactly=True),
+            )
             values[node] = abstract(f"x{levels[node.eclass]}", parameter, result)
         else:
             assert kind == "Primitive", kind
