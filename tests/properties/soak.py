@@ -20,7 +20,13 @@ from tests.properties.variants import VARIANTS
 @st.composite
 def cases(draw):
     rounding = draw(st.booleans())
-    source = draw(draw(st.sampled_from([*KINDS.values(), strategies.rounds]))(rounding=rounding))
+    kinds = [
+        KINDS["local"],
+        KINDS["one_placement"],
+        strategies.rounds,
+        KINDS["round"] if rounding else strategies.rounds,
+    ]
+    source = draw(draw(st.sampled_from(kinds))(rounding=rounding, size=draw(st.sampled_from([3, 5, 8]))))
     return source, draw(strategies.inputs(source, rounding=rounding)), draw(strategies.topologies()), rounding
 
 
