@@ -1,7 +1,7 @@
 """The clients of one call: their arguments side by side, shard by shard."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
@@ -142,8 +142,17 @@ class Shard:
             yield tuple(x.convert(item[0], self.name(client)) for x, item in zip(self.arguments, items))
 
 
-def split(arguments: Sequence[ClientArgument], num_clients: int | None) -> list[Shard]:
-    """The shards of a call: one, unless an argument is `Shards`."""
+def count_here(shards: Sequence[Shard]) -> Sequence[int]:
+    loaded = (shard.load().arguments[0] for shard in shards)
+    return [argument.count or sum(1 for _ in argument.items()) for argument in loaded]
+
+
+def split(
+    arguments: Sequence[ClientArgument],
+    num_clients: int | None,
+    count: Callable[[Sequence[Shard]], Sequence[int]] = count_here,
+) -> list[Shard]:
+    """The shards of a call: one, unless an argument is `Shards`. Other arguments are cut by what `count` finds."""
     sharded = [argument for argument in arguments if isinstance(argument.members, Shards)]
     if not sharded:
         return [Shard(None, tuple(arguments), (None,) * len(arguments), num_clients)]
@@ -154,7 +163,8 @@ def split(arguments: Sequence[ClientArgument], num_clients: int | None) -> list[
                 f"the numbers of shards differ: argument {sharded[0].name} has {number}, "
                 f"but argument {argument.name} has {len(argument.members.loaders)}"
             )
-    cuts = {argument: _cut_like(argument, sharded[0]) for argument in arguments if argument not in sharded}
+    counts = count(split(sharded[:1], None)) if number and len(sharded) < len(arguments) else ()
+    cuts = {argument: _cut_like(argument, sharded[0], counts) for argument in arguments if argument not in sharded}
     return [
         Shard(
             index,
@@ -170,13 +180,10 @@ def check_total(total: int, num_clients: int | None) -> None:
         raise ValueError(f"the numbers of clients differ: the shards have {total}, but num_clients is {num_clients}")
 
 
-def _cut_like(argument: ClientArgument, sharded: ClientArgument) -> list[Any]:
-    """Cuts an argument, such as the clients' states, where another's shards end. That takes loading them."""
+def _cut_like(argument: ClientArgument, sharded: ClientArgument, counts: Sequence[int]) -> list[Any]:
+    """Cuts an argument, such as the clients' states, where another's shards end."""
     members = argument.members if isinstance(argument.members, Columns) else list(argument.members)
-    ends = [0]
-    for shard in split([sharded], None):
-        (loaded,) = shard.load().arguments
-        ends.append(ends[-1] + (loaded.count or sum(1 for _ in loaded.items())))
+    ends = [0, *itertools.accumulate(counts)]
     Shard(None, (), ()).check_counts([(argument, len(members)), (sharded, ends[-1])])
     return [members[start:stop] for start, stop in itertools.pairwise(ends)]
 

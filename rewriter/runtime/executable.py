@@ -10,15 +10,16 @@ import numpy as np
 
 from rewriter.language.containers import pack
 from rewriter.language.program import Program
+from rewriter.language.terms import Lambda, Struct
 from rewriter.language.types import CLIENTS, FederatedType, StructType, Type
 from rewriter.runtime.arguments import at_call_site, bind, caller, checked_count, parameter_name
-from rewriter.runtime.cohort import ClientArgument, check_total, split
+from rewriter.runtime.cohort import ClientArgument, Shard, check_total, count_here, split
 from rewriter.runtime.conversion import Mismatch, to_python
 from rewriter.runtime.interpreting import interpret
 from rewriter.runtime.settings import current_settings
 from rewriter.runtime.vectorised.batches import Batch, from_members, to_members
 from rewriter.runtime.vectorised.graph import flatten
-from rewriter.runtime.vectorised.job import Job
+from rewriter.runtime.vectorised.job import Job, Partial
 from rewriter.runtime.vectorised.plan import Pass, Plan
 from rewriter.runtime.vectorised.reading import one_shot
 
@@ -73,7 +74,16 @@ class _Call:
         self.first_reads = [i for i in range(len(arguments)) if i not in once or not self.last_pass.get(i)]
         if plan.passes and not arguments and num_clients is None:
             raise ValueError("no argument tells how many clients there are: pass num_clients=")
-        self.shards = split(arguments, num_clients)
+        self.shards = split(arguments, num_clients, self._count)
+
+    def _count(self, shards: Sequence[Shard]) -> Sequence[int]:
+        """Counts each shard's clients where the shards run, by a pass that computes nothing."""
+        if self.settings.scheduler is None:
+            return count_here(shards)
+        nothing = Lambda("clients", shards[0].arguments[0].type_, Struct([]))
+        (pass_,) = Plan(nothing, nothing.type_signature).passes
+        root: Partial = self.settings.scheduler(Job(pass_, [], [False], self.settings), shards)
+        return root.counts
 
     def run_pass(self, pass_: Pass, held: list[Batch], kept: list[list[Any]]) -> list[Batch]:
         numbers = list(dict.fromkeys(pass_.arguments + ([] if pass_.index else self.first_reads)))

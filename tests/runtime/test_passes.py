@@ -213,6 +213,21 @@ def test_pickled_shards_and_merges_give_the_local_bits():
     assert local == pytest.approx(np.prod(np.concatenate(parts)))
 
 
+def test_shards_beside_a_list_are_loaded_only_by_the_scheduler():
+    scheduling = []
+
+    def elsewhere(job, shards):
+        scheduling.append(True)
+        root = pickle.loads(pickle.dumps(job)).run_all(shards)
+        scheduling.clear()
+        return root
+
+    added = over_clients(np.int32, np.int32)(lambda a, b: rw.federated_map(lambda x, y: x + y, (a, b)))
+    shards = rw.Shards([lambda: [1, 2] * len(scheduling), lambda: [3] * len(scheduling)])
+    with settings.using(scheduler=elsewhere):
+        assert added([10, 20, 30], shards) == [11, 22, 33]
+
+
 def test_a_client_runs_only_what_it_would_have_alone(back_end):
     table = np.arange(3, dtype=np.int32)
 
