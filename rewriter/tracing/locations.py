@@ -43,7 +43,7 @@ def at_origin(error: Exception) -> Exception:
 def _hidden_refusal(error: Exception) -> str | None:
     """In two places NumPy puts a message of its own, which gives no way out, in front of a traced value's."""
     if type(error) is ValueError and isinstance(error.__cause__, TypeError) and "a traced" in str(error.__cause__):
-        return "a traced value cannot be assigned into a NumPy array; use np.stack, np.where or rw.scatter_add"
+        return "a traced value cannot be assigned into a NumPy array; use np.stack, or start from np.zeros(n, like=x)"
     if (
         type(error) is TypeError
         and str(error).startswith("expected a sequence of integers")

@@ -31,6 +31,7 @@ class _Memory:
 
     owner: Frame
     writes: int = 0
+    last_overwritten: Term | None = None
 
 
 class TracedAttributeError(AttributeError, TypeError):
@@ -58,7 +59,7 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
     def method(self: Tensor, other: Any) -> Any:
         result = HANDLERS[operator](ufunc, self, other)
-        return self._overwrite(result) if self.ndim else result
+        return self.overwrite(result) if self.ndim else result
 
     return method
 
@@ -90,7 +91,7 @@ class Tensor:
         if self._memory is not None and self._memory.writes != self._writes:
             raise TypeError(
                 "this array shares its memory with one that has since been updated in place, which a trace cannot "
-                "follow; write `x = x + y` for `x += y`, or take a .copy() first"
+                "follow; write `x = x + y` for `x += y` and `x[i, j] = y` for `x[i][j] = y`, or take a .copy() first"
             )
         return self._term
 
@@ -101,7 +102,15 @@ class Tensor:
         view._memory, view._writes = base._memory, base._writes
         return view
 
-    def _overwrite(self, result: Tensor) -> Tensor:
+    def catch_up(self, key: Any) -> None:
+        """Forgets an update of the view `self[key]`, as that is about to be assigned to: `x[key] += y` does both."""
+        memory = self._memory
+        if memory is not None and memory.writes == self._writes + 1:
+            self._writes += Tensor(self._term)[key].term is memory.last_overwritten
+
+    def overwrite(self, result: Tensor) -> Tensor:
+        """Updates this array in place."""
+        before = self.term
         if (self._memory.owner if self._memory else self._frame) is not current_frame():
             raise TypeError(
                 "an array from outside this function cannot be updated in place; return the new value instead"
@@ -116,6 +125,7 @@ class Tensor:
         self._term = result.term
         if self._memory is not None:
             self._writes = self._memory.writes = self._memory.writes + 1
+            self._memory.last_overwritten = before
         return self
 
     @property
@@ -185,14 +195,17 @@ class Tensor:
         return operation("bitcast", self, dtype=to_dtype(np.dtype(dtype)).name).as_view_of(self)
 
     def sort(self, *args: Any, **kwargs: Any) -> None:
-        self._overwrite(HANDLERS[np.sort](self, *args, **kwargs))
+        self.overwrite(HANDLERS[np.sort](self, *args, **kwargs))
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
 
     all, any, argmax, argmin = map(_method, (np.all, np.any, np.argmax, np.argmin))
     max, min, sum, prod, mean, var, std = map(_method, (np.max, np.min, np.sum, np.prod, np.mean, np.var, np.std))
     cumsum, cumprod, argsort, searchsorted = map(_method, (np.cumsum, np.cumprod, np.argsort, np.searchsorted))
     astype, copy, clip, round, dot = map(_method, (np.astype, np.copy, np.clip, np.round, np.dot))
     ravel, squeeze, swapaxes, repeat, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.repeat, np.take))
-    diagonal, trace, nonzero = map(_method, (np.diagonal, np.trace, np.nonzero))
+    diagonal, trace, nonzero, argpartition = map(_method, (np.diagonal, np.trace, np.nonzero, np.argpartition))
 
     __add__, __radd__, __iadd__ = _operators(np.add)
     __sub__, __rsub__, __isub__ = _operators(np.subtract)
@@ -210,7 +223,7 @@ class Tensor:
     __lt__, __le__, __gt__, __ge__ = map(_operator, (np.less, np.less_equal, np.greater, np.greater_equal))
     __eq__, __ne__ = map(_operator, (np.equal, np.not_equal))
     __neg__, __pos__, __abs__, __invert__ = map(_operator, (np.negative, np.positive, np.absolute, np.invert))
-    __getitem__ = _method(operator.getitem)
+    __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -229,13 +242,15 @@ class Tensor:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         check_open(self._frame)
-        if "out" in kwargs:
-            raise TypeError(
-                "a traced value cannot be written into an existing array, by `out=` or by `+=` on a NumPy array; "
-                "write `total = total + x`"
-            )
-        if method == "at":
-            raise TypeError(f"{ufunc.__name__}.at writes in place; use rw.scatter_add, which returns the new array")
+        if outputs := kwargs.pop("out", None):
+            if len(outputs) > 1 or not isinstance(out := outputs[0], Tensor):
+                raise TypeError(
+                    "a traced value cannot be written into a NumPy array, by `out=` or by `+=`; "
+                    "write `total = total + x`, or start from a traced array, such as np.zeros(n, like=x)"
+                )
+            mask = kwargs.pop("where", True) if method == "__call__" else True
+            result = self.__array_ufunc__(ufunc, method, *inputs, **kwargs)
+            return out.overwrite(result if mask is True else HANDLERS[np.where](mask, result, out))
         if method == "__call__":
             return _dispatch(ufunc, f"the ufunc {ufunc.__name__}", *inputs, **kwargs)
         return _dispatch((ufunc, method), f"{ufunc.__name__}.{method}", *inputs, **kwargs)
@@ -290,9 +305,6 @@ class Tensor:
         )
 
     __int__ = item = tolist = __float__
-
-    def __setitem__(self, key: object, value: object) -> NoReturn:
-        self._refuse("cannot be assigned to; build a new array with np.where, np.concatenate or rw.scatter_add")
 
     def __hash__(self) -> NoReturn:
         self._refuse("cannot be a key of a dict or a set, as it has no value yet; use np.where or index an array")

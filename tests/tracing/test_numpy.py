@@ -101,7 +101,19 @@ x.astype(np.float32).view(np.int32); sum(m); [*m]; x * len(m); x + np.float64(1)
 rw.scatter_add(x, i, y); rw.scatter_add(np.zeros(3, np.float32), i, v); rw.scatter_add(x, i[:2], 1, axis=1)
 rw.logsumexp(x * 500); rw.logsumexp(t, (0, -1), keepdims=True); rw.logsumexp(x[:0], 0); rw.logsumexp(x - np.inf, 1)
 rw.stop_gradient({"a": x}); np.linspace(v[0], 9, 5); np.linspace(v, 0, 4, False); np.argwhere(x > 2); np.cov(v)
-np.cov(x, rowvar=False); np.cov(m, ddof=0)
+np.cov(x, rowvar=False); np.cov(m, ddof=0); np.cov(v, i); np.cov(x, v, False); np.corrcoef(v, i); np.corrcoef(x.T)
+np.corrcoef(v); np.kron(x, m); np.kron(v, x); np.cross(x, y); np.cross(x, m[0]); np.linalg.multi_dot([v, x, m])
+np.linalg.matrix_power(m, 0); np.linalg.matrix_power(m, 5); np.linalg.matrix_power(m + 9 * np.eye(3), -2)
+np.nanmedian(n); np.nanmedian(n, 1); np.nanquantile(n * 1.0, [0.2, 1], 0); np.nanpercentile(n * 1.0, 30, keepdims=True)
+np.median(v[:0]); np.quantile(x, 0.3, method="lower"); np.quantile(n, [[0.3], [0.5]], 0, method="higher")
+np.percentile(x, [40, 50], 0, method="nearest"); np.quantile(x * 1.0, 0.3, 1, method="midpoint")
+np.unique(x, True, True, True); np.union1d(x, v); np.intersect1d(n, v); np.setdiff1d(x, [1, 3]); np.lexsort((i, v))
+np.array_equal(x, x + 0); np.array_equal(x, y); np.array_equal(x, x[:3]); np.array_equal(x, v); np.array_equal(n, n, True)
+np.delete(v, -1); np.delete(x, [0, 2], 1); np.delete(x, i, 0); np.delete(v, slice(1, 3)); np.delete(v, v > 2)
+np.insert(v, 0, 7); np.insert(x, 0, 1, axis=1); np.insert(x, -1, v, axis=1); np.insert(v, i[0], [8, 9])
+np.choose(i, [v, 7, -v]); np.polyval([1, 2, 3], x); np.polyval(m[0], 2); np.real(x); np.rot90(x); np.rot90(t, -1, (1, 2))
+np.extract(x > 2, y); np.ravel_multi_index((i, i), (3, 5)); np.average(x, 0, v, True); np.average(x, 1, returned=True)
+np.divide(x, y, out=np.zeros_like(x, float), where=y > 0); np.clip(x, 1, 2, out=y.copy()); np.nan_to_num(n + 0, False)
 """
 
 
@@ -292,6 +304,64 @@ def test_updates_in_place_agree_with_numpy(function):
     check(function, np.array([4, 1, 3, 2], np.float32))
 
 
+# Each updates a copy of x.
+STATEMENTS = """
+x[0] = 7; x[1, 2] = v[0]; x[:, 1] = v; x[1:] = x[:-1]; x[::-2, None] = 2.5; x[...] = m[:1]; x[0] = m[None, :1]; x.fill(3)
+x[x > 2] = 0; x[v > 2] = m[0]; x[x > 2] = y[x > 2]; x[v > 2, 1] = 9; x[i] = y; x[i[0]] = 1; x[[]] = 1; x[i[1] :] = 0
+x[0] += 1; x[:, 1:] *= 2; x[0, 0] -= 1; x[i[0]] += 1; x[...] += y; x[i] += 1; x[x > 2] *= -1; x[np.arange(4), i] -= 1
+np.add.at(x, i, y); np.add.at(x, (i, i), 1); np.subtract.at(x, i, m[0]); np.maximum.at(x, i, n); np.minimum.at(x, i, n)
+np.add(x, y, out=x); np.negative(y, out=x, where=y > 2); x.clip(1, 2, out=x)
+"""
+
+
+@pytest.mark.parametrize("statement", STATEMENTS.strip().replace("\n", "; ").split("; "))
+def test_assignment_agrees_with_numpy(statement):
+    def function(x, y, t, v, m, n, i):
+        alias = x = x.copy()
+        exec(statement)
+        return alias
+
+    for dtype in ("float32", "int32"):
+        arguments = sample(dtype, 0)
+        check(function, *arguments)
+        check(function, *arguments, shapes=partly_unknown(arguments))
+    test_expression_agrees_with_numpy_on_the_fast_path(function)
+
+
+def test_an_assignment_does_not_hide_an_update_elsewhere():
+    def function(x):
+        row = x[0]
+        row += 1
+        x[1] = row
+        return x
+
+    with pytest.raises(TypeError, match="shares its memory"):
+        rw.local_computation(function, (np.float32, [2, 2]))
+
+
+def test_a_mask_does_not_broadcast():
+    def function(x, mask):
+        x[mask] = 0
+        return x
+
+    with pytest.raises(ValueError, match="mask does not fit"):
+        rw.local_computation(function, (np.float32, [None]), (np.bool_, [None]))([1, 2], [True])
+
+
+def test_gradients_go_through_assignments():
+    def loss(x):
+        x[0] = x[1] ** 2
+        x[x < 0] = 0
+        return x.sum()
+
+    assert rw.grad(loss)(np.array([5.0, 3.0, -1.0])).tolist() == [0, 7, 0]
+
+
+def test_strings_are_counted():
+    comp = rw.local_computation(lambda s: np.unique(s, True, True, True), (np.str_, [None]))
+    assert [part.tolist() for part in comp(["UA", "AA", "UA"])] == [["AA", "UA"], [1, 0], [1, 0, 1], [1, 2]]
+
+
 @pytest.mark.parametrize("view", [lambda x: x[1:], lambda x: x.T, np.ravel, np.flip, lambda x: np.split(x, 2)[0]])
 @pytest.mark.parametrize("updated", [0, 1])
 def test_reading_what_shares_memory_with_an_update_is_refused(view, updated):
@@ -309,4 +379,4 @@ def test_the_manual_lists_what_is_supported():
     table = page[page.index("| family |") : page.index("- Binary ufuncs")]
     listed = {name for name in re.findall(r"`(\w+)`", table) if name != "unstack" or hasattr(np, name)}
     supported = {key.__name__ for key in HANDLERS if not isinstance(key, tuple)}
-    assert listed - {"linalg"} == supported - {"operator", "getitem"}
+    assert listed - {"linalg"} == supported - {"operator", "getitem", "setitem"}

@@ -150,6 +150,26 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
     return result
 
 
+@implements(np.choose)
+def _choose(a: Any, choices: Any) -> Tensor:
+    index, options = as_tensor(a), list(choices)
+    index = operation("check", index, (index >= 0) & (index < len(options)), message="np.choose has no such choice")
+    return _select([index == i for i in range(len(options))], options, False)
+
+
+@implements(np.polyval)
+def _polyval(p: Any, x: Any) -> Any:
+    result = np.zeros_like(as_tensor(x))
+    for coefficient in as_tensor(p):
+        result = result * x + coefficient
+    return result
+
+
+@implements(np.real, view=True)
+def _real(val: Any) -> Tensor:
+    return as_tensor(val)
+
+
 @implements(np.astype)
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
     result = cast(as_tensor(x), numpy_dtype(dtype))
@@ -189,8 +209,10 @@ def _fix(x: Any) -> Any:
 
 
 @implements(np.nan_to_num)
-def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = as_tensor(x)
+    if not copy:
+        return x.overwrite(_nan_to_num(x, True, nan, posinf, neginf))
     if x.dtype.kind != "f":
         return x
     limits = np.finfo(x.dtype)

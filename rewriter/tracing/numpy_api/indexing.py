@@ -155,6 +155,9 @@ def _compress(condition: Any, a: Any, axis: Any = None) -> Tensor:
     return operation("take", x, flatnonzero(condition), axis=axis)
 
 
+implements(np.extract)(lambda condition, arr: _compress(condition, arr))
+
+
 @implements(np.flatnonzero)
 def flatnonzero(a: Any) -> Tensor:
     mask = ravel(cast(a, np.bool_))
@@ -180,11 +183,28 @@ def _unravel_index(indices: Any, shape: Any) -> tuple[Tensor, ...]:
     return rest, *coordinates[::-1]
 
 
+@implements(np.ravel_multi_index)
+def _ravel_multi_index(multi_index: Any, dims: Any) -> Any:
+    flat: Any = 0
+    for index, size in zip(map(_integers, multi_index), dims, strict=True):
+        inside = operation("check", index, (index >= 0) & (index < size), message="a coordinate is out of range")
+        flat = flat * size + cast(inside, np.int64)
+    return flat
+
+
 @implements(np.flip, view=True)
 def flip(m: Any, axis: Any = None) -> Tensor:
     x = as_tensor(m)
     for each in to_axes(axis, x.ndim):
         x = sliced(x, each, step=-1)
+    return x
+
+
+@implements(np.rot90, view=True)
+def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+    x = as_tensor(m)
+    for _ in range(static("k", k) % 4):
+        x = flip(x, axes[1]).swapaxes(*axes)
     return x
 
 

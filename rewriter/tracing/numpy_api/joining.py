@@ -12,11 +12,12 @@ from rewriter.tracing.numpy_api.shapes import (
     at_least,
     broadcast_to,
     expand_dims,
+    moveaxis,
     positions,
     ravel,
     to_sizes,
 )
-from rewriter.tracing.tensors import Tensor, as_tensor, cast, operation
+from rewriter.tracing.tensors import Tensor, as_tensor, cast, holds_tensor, operation
 
 
 @implements(np.concatenate)
@@ -55,6 +56,28 @@ def _column_stack(tup: Any) -> Tensor:
 @implements(np.append)
 def _append(arr: Any, values: Any, axis: Any = None) -> Tensor:
     return concatenate([arr, values], axis)
+
+
+@implements(np.delete)
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
+    x, axis = along(arr, axis)
+    if x.dims[axis] is not None and not holds_tensor(obj):
+        return take(x, np.delete(np.arange(x.dimension(axis)), obj), axis)
+    places = positions(x.dimension(axis))
+    return operation("compress", x, ~np.isin(places, places[obj]), axis=axis)  # type: ignore[call-overload]
+
+
+@implements(np.insert)
+def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
+    if isinstance(obj, slice) or np.ndim(obj):
+        raise TypeError("np.insert takes one position on traced values; use np.concatenate for several")
+    x, axis = along(arr, axis)
+    inside, complaint = (obj <= x.dimension(axis)) & (-obj <= x.dimension(axis)), "np.insert's position is out of range"
+    x = operation("check", x, as_tensor(inside), message=complaint)
+    new = cast(values, x.dtype)
+    new = moveaxis(expand_dims(new, range(x.ndim - new.ndim)), 0, axis)
+    new = broadcast_to(new, (*x.shape[:axis], new.shape[axis], *x.shape[axis + 1 :]))
+    return concatenate([sliced(x, axis, None, obj), new, sliced(x, axis, obj)], axis)
 
 
 @implements(np.array_split, view=True)

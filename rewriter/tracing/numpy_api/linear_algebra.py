@@ -1,14 +1,14 @@
 """Products, norms and linear systems."""
 
 import string
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from rewriter.tracing.numpy_api.indexing import diagonal, flip, windows
 from rewriter.tracing.numpy_api.reductions import fold, total
-from rewriter.tracing.numpy_api.registry import implements, inexact, numpy_dtype, promote, to_axes
+from rewriter.tracing.numpy_api.registry import implements, inexact, numpy_dtype, promote, static, to_axes
 from rewriter.tracing.numpy_api.shapes import expand_dims, moveaxis, ravel
 from rewriter.tracing.tensors import HANDLERS, Tensor, as_tensor, cast, operation
 
@@ -56,6 +56,35 @@ def _outer_by(ufunc: np.ufunc, a: Any, b: Any) -> Any:
 
 for _ufunc in [key for key in HANDLERS if isinstance(key, np.ufunc) and key.nin == 2 and key.signature is None]:
     implements((_ufunc, "outer"))(partial(_outer_by, _ufunc))
+
+
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Any:
+    rank = max(np.ndim(a), np.ndim(b))
+    p, q = (expand_dims(x, range(rank - x.ndim)) for x in _arrays(a, b))
+    blocks = expand_dims(p, range(1, 2 * rank, 2)) * expand_dims(q, range(0, 2 * rank, 2))
+    return blocks.reshape([m * n for m, n in zip(p.shape, q.shape)])
+
+
+@implements(np.cross)
+def _cross(a: Any, b: Any) -> Any:
+    p, q = (operation("ensure_shape", x, shape=(*x.dims[:-1], 3)) for x in _arrays(a, b))
+    return p[..., [1, 2, 0]] * q[..., [2, 0, 1]] - p[..., [2, 0, 1]] * q[..., [1, 2, 0]]
+
+
+@implements(np.linalg.multi_dot)
+def _multi_dot(arrays: Any) -> Any:
+    return reduce(_dot, arrays)
+
+
+@implements(np.linalg.matrix_power)
+def _matrix_power(a: Any, n: int) -> Any:
+    if static("n", n) < 0:
+        return _matrix_power(_inv(a), -n)
+    if n < 2:
+        return a if n else HANDLERS[np.eye](a.shape[-1], dtype=a.dtype) + np.zeros_like(a)
+    root = _matrix_power(a, n // 2)
+    return root @ root @ a if n % 2 else root @ root
 
 
 @implements(np.tensordot, np.linalg.tensordot)
@@ -110,12 +139,19 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
 
 
 @implements(np.cov)
-def _cov(m: Any, *, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
-    x = cast(m, np.float64)
-    x = x if rowvar or x.ndim == 1 else x.T
+def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    variables = [cast(each, np.float64) for each in (m, y) if each is not None]
+    x: Any = np.vstack([each if rowvar else each.T for each in variables])  # type: ignore[misc]
     centred = x - x.mean(-1, keepdims=True)
     result = centred @ centred.T / np.maximum(x.shape[-1] - (int(not bias) if ddof is None else ddof), 0)
     return result.squeeze() if result.dims == (1, 1) else result
+
+
+@implements(np.corrcoef)
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    covariance = _cov(x, y, rowvar)
+    deviation = np.sqrt(diagonal(covariance) if covariance.ndim else covariance)
+    return (covariance / _outer_by(np.multiply, deviation, deviation)).clip(-1, 1)
 
 
 @implements(np.linalg.norm)

@@ -1,7 +1,8 @@
 """Sums, extremes and moments over axes, and their running and NaN-skipping forms."""
 
+import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,18 @@ def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: boo
     return _all(isclose(a, b, rtol, atol, equal_nan))
 
 
+@implements(np.array_equal)
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    a, b = as_tensor(a1), as_tensor(a2)
+    if a.ndim != b.ndim:
+        return cast(False, np.bool_)
+    # Only the corner that both have is compared, as it would be an error to compare more.
+    sizes = list(zip(a.shape, b.shape))
+    p, q = (x[tuple(slice(np.minimum(*pair)) for pair in sizes)] for x in (a, b))
+    same = _all((p == q) | (np.isnan(p) & np.isnan(q)) if equal_nan else p == q)
+    return reduce(operator.and_, [m == n for m, n in sizes], same)
+
+
 def _count(x: Tensor, axis: Any, keepdims: bool, mask: Any) -> Any:
     if mask is True:
         return x.count(to_axes(axis, x.ndim))
@@ -140,9 +153,10 @@ def _std(
 
 
 @implements(np.average)
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+def _average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
     if weights is None:
-        return _mean(a, axis, keepdims=keepdims)
+        mean = _mean(a, axis, keepdims=keepdims)
+        return (mean, full_like(mean, _count(as_tensor(a), axis, keepdims, True))) if returned else mean
     x, w = promote(inexact(a), as_tensor(weights))
     if w.ndim != x.ndim:
         if axis is None or w.ndim != 1:
@@ -150,7 +164,9 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
                 f"`weights` must have the shape of {x.type_signature} or of its `axis`, but is {w.type_signature}"
             )
         w = expand_dims(w, [i for i in range(x.ndim) if i not in to_axes(axis, x.ndim)])
-    return total(x * w, axis, keepdims=keepdims) / total(w, axis, keepdims=keepdims)
+    weight = total(w, axis, keepdims=keepdims)
+    mean = total(x * w, axis, keepdims=keepdims) / weight
+    return (mean, full_like(mean, weight)) if returned else mean
 
 
 def _present(a: Any) -> Any:

@@ -39,6 +39,8 @@ def _name(function: Any) -> str:
 
 def _handler(name: str, stand_in: Callable[..., Any], view: bool) -> Callable[..., Any]:
     def handle(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(out := kwargs.get("out"), Tensor):
+            return out.overwrite(handle(*args, **kwargs | {"out": None}))
         if kwargs:
             kwargs = _supported(name, stand_in, kwargs)
         try:
