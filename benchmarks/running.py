@@ -69,7 +69,7 @@ def show(what, ratios, at_least=None, at_most=None):
 
 
 def ours(name, clients):
-    styles = ["default", "no native"] if extras.installed("numba") and name != "moments" else ["default"]
+    styles = ["default", "no native"] if extras.installed("llvmlite") and name != "moments" else ["default"]
     records = {style: case(name, style, clients) for style in styles}
     for style, record in records.items():
         print(f"  rewriter, {style}: {1000 * record['wall_s']:,.1f} ms; first call {1000 * record['first_s']:,.0f} ms")
@@ -88,6 +88,7 @@ def fedavg(clients, peers):
     print(f"FedAvg round, {clients:,} clients")
     records, blocked = ours("fedavg", clients), case("fedavg", "by hand", clients)
     times_as_fast(records, "blocked NumPy", blocked, 2)
+    times_as_fast(records, "NumPy on all clients at once", case("vectorised", "by hand", clients), 1)
     for name, (python, target) in peers.items():
         if other := peer(name, python, clients):
             times_as_fast(records, name, other, target)

@@ -106,13 +106,17 @@ def our_moments(rw):
     return moments
 
 
-def fedavg(rw, clients):
+def fedavg(rw, clients, block=NUMPY_BLOCK):
     model, x, y = softmax_data([clients, EXAMPLES])
     if rw is None:
-        cuts = [slice(start, start + NUMPY_BLOCK) for start in range(0, clients, NUMPY_BLOCK)]
+        cuts = [slice(start, start + block) for start in range(0, clients, block)]
         return measure(lambda: numpy_round(model, ((x[cut], y[cut]) for cut in cuts)))
     one_round = our_round(rw, EXAMPLES)
     return measure(lambda: one_round(model, rw.Stacked((x, y))))
+
+
+def vectorised(rw, clients):
+    return fedavg(rw, clients, block=clients)
 
 
 def ragged(rw, clients):
@@ -150,7 +154,7 @@ def rounds(rw, most):
 
 def run(case, style, clients):
     """The style is "by hand" for plain NumPy, "default" for rewriter as installed, or "no native" for it without."""
-    function = {each.__name__: each for each in (fedavg, ragged, moments, streamed, rounds)}[case]
+    function = {each.__name__: each for each in (fedavg, vectorised, ragged, moments, streamed, rounds)}[case]
     if style == "by hand":
         return function(None, clients)
     import rewriter as rw

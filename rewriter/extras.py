@@ -1,29 +1,37 @@
 """Optional dependencies: a missing one says what to install."""
 
 import importlib.util
+import re
 
 _EXTRA_OF = {
     "distributed": "dask",
     "google.protobuf": "tff",
     "hypothesis": "verify",
-    "numba": "native",
+    "llvmlite": "native",
     "onnx": "onnx",
     "z3": "verify",
 }
+# Another package may have brought an llvmlite whose LLVM cannot read our code.
+_OLDEST = {"llvmlite": (0, 45)}
 
 
 def installed(module: str) -> bool:
     try:
-        return importlib.util.find_spec(module) is not None
+        if importlib.util.find_spec(module) is None:
+            return False
     except ImportError:
         return False
+    if module not in _OLDEST:
+        return True
+    version = importlib.import_module(module).__version__
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLDEST[module]
 
 
 def require(module: str, purpose: str) -> None:
     """Call this before importing a module of ours that imports `module`."""
     if not installed(module):
         raise ModuleNotFoundError(
-            f"{purpose} needs {module}, which is not installed: "
+            f"{purpose} needs {module}, which is not installed, or too old: "
             f'in a checkout of rewriter, run pip install ".[{_EXTRA_OF[module]}]"',
             name=module,
         )

@@ -57,7 +57,7 @@ def local_runtime(
     `threads` never changes a result. The others may change how floats round.
     """
     if native:
-        extras.require("numba", "native=True")
+        extras.require("llvmlite", "native=True")
     return using(block_size=block_size, threads=threads, native=native, fan_in=fan_in)
 
 

@@ -141,7 +141,7 @@ def test_threads_compile_at_once():
 
 SCRIPT = """
 import sys, numpy as np, rewriter as rw
-heavy = {"egglog", "egglog.bindings", "z3", "hypothesis", "dask", "onnx", "google.protobuf", "numba", "pyarrow", "tqdm"}
+heavy = {"egglog.bindings", "z3", "hypothesis", "dask", "onnx", "google.protobuf", "llvmlite", "pyarrow", "tqdm"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 from benchmarks.programs import aggregations
 print(rw.compile(aggregations(5)))

@@ -1,1 +1,1 @@
-"""Client work as machine code, through the LLVM that comes with Numba. One client runs at a time, in the cache."""
+"""Client work as machine code, through llvmlite, Numba's LLVM. One client runs at a time, in the cache."""

@@ -88,7 +88,7 @@ class Pass:
     @cached_property
     def native(self) -> Any:
         """The `Hybrid` for `work`, if it can have one."""
-        if self.has_foreign or not extras.installed("numba"):
+        if self.has_foreign or not extras.installed("llvmlite"):
             return None
         from rewriter.runtime.native.hybrid import Hybrid
 
