@@ -12,8 +12,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.running import ISOLATED, PEERS, ROOT, last_record, show
-from benchmarks.running_cases import resident_mb
+from benchmarks.measuring import ISOLATED, PEERS, ROOT, last_record, resident_mb, show
 
 # Our program, TFF's name for it, its size, and how many times TFF's speed it should compile at.
 AGAINST_TFF = [

@@ -7,19 +7,13 @@ import json
 import sys
 import time
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks.measuring import resident_mb
+
 FEATURES, CLASSES, EXAMPLES, STEPS, RATE = 64, 10, 20, 5, 0.1
 MOST_EXAMPLES, NUMPY_BLOCK = 200, 128
-
-
-def resident_mb(field="VmHWM"):
-    """The peak of this process's resident memory, or with VmRSS its present size. None where Linux does not tell."""
-    status = Path("/proc/self/status")
-    lines = status.read_text().splitlines() if status.exists() else ()
-    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(field)), None)
 
 
 def measure(call, seconds=4.0):
