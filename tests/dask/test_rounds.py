@@ -260,6 +260,17 @@ def test_two_exchanges_client_results_and_randomness(client):
     assert bits(result) == bits(centre(*arguments))
 
 
+def test_a_list_beside_shards_loads_none_in_the_driver(client):
+    weighted, driver = rw.federated_computation(FLOATS, FLOATS)(lambda x, w: rw.federated_mean(x, w)), os.getpid()
+
+    def load():
+        assert os.getpid() != driver
+        return [1.0, 5.0]
+
+    with rw.dask_runtime(client):
+        assert weighted(rw.Shards([load] * 2), [1.0, 0.0, 2.0, 1.0]) == 2
+
+
 def test_lists_stacks_and_generators_run_too(client):
     values = np.random.default_rng(0).random(1000, np.float32)
     expected = total(values)
