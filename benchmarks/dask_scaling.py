@@ -1,6 +1,6 @@
 """Ten million clients of FedAvg through Dask: memory, two workers against one, and the cost against a local run.
 
-python benchmarks/dask_scaling.py [CLIENTS]
+python -m benchmarks.dask_scaling [CLIENTS]
 """
 
 import functools

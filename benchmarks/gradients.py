@@ -1,6 +1,6 @@
 """What rw.grad and rw.scan cost: a round of softmax regression, against the same round derived by hand and unrolled.
 
-python benchmarks/gradients.py [CLIENTS]
+python -m benchmarks.gradients [CLIENTS]
 """
 
 import sys

@@ -1,6 +1,6 @@
 """The operations that rules/optimize/ saves on the examples, against Config(optimize=False).
 
-python benchmarks/savings.py
+python -m benchmarks.savings
 
 Both sides have their calls inlined, their equal work shared and their unused work dropped. An operation counts once
 in each section that holds it, however often a loop runs it. The PyTorch example is left out, as its work is foreign.

@@ -1,4 +1,4 @@
-"""Drawn calls of `federated_aggregate` whose operands obey the laws, rounding aside, and calls whose operands need not."""
+"""Draws aggregates: lawful ones, whose result does not depend on the grouping, and arbitrary ones."""
 
 from collections.abc import Callable
 from functools import partial
