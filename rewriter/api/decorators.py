@@ -1,9 +1,10 @@
 """The decorators that turn Python functions into computations."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-from rewriter.api.computation import Computation
+from rewriter.api.computation import Computation, to_computation
+from rewriter.language.terms import Term
 from rewriter.language.types import FunctionType, Type, to_type
 from rewriter.tracing.frames import current_frame
 from rewriter.tracing.functions import Polymorphic, call, sealed, trace
@@ -31,7 +32,8 @@ class PolymorphicComputation(Polymorphic):
 
     def __init__(self, function: Callable[..., Any], is_local: bool) -> None:
         super().__init__(function, is_local)
-        self.name, self.__doc__ = name_of(function), function.__doc__
+        self.name = self.__name__ = name_of(function)
+        self.__doc__ = function.__doc__
         self._computations: dict[int, Computation] = {}
 
     def __call__(self, /, *args: Any, num_clients: int | None = None, **kwargs: Any) -> Any:
@@ -43,6 +45,10 @@ class PolymorphicComputation(Polymorphic):
             self._computations[id(traced)] = computation
         arguments = () if parameter is None else (argument,)
         return computation(*arguments, num_clients=num_clients)
+
+    @property
+    def type_signature(self) -> NoReturn:
+        raise AttributeError(f"{self.name} has no type_signature, as its decorator is not given its parameters' types")
 
     def __repr__(self) -> str:
         return f"<Computation {self.name}, whose types are not given>"
@@ -71,8 +77,8 @@ def _decorate(function: Any, types: list[Type], is_local: bool) -> Any:
     try:
         if not callable(function):
             raise TypeError(f"a computation is made from a function, not from {function!r}")
-        if not types and isinstance(function, Computation):
-            return function
+        if not types and isinstance(function, Computation | Term):
+            return to_computation(function)
         if not types and signature_of(function).parameters:
             return PolymorphicComputation(function, is_local)
         parameter = declared_parameter(function, types)
@@ -87,7 +93,7 @@ def _computation(traced: Typed, function: Any) -> Computation:
     computation = (_Closure if traced.term.free else Computation)(
         traced.term, traced.type, name_of(function), sole_parameter(function)
     )
-    computation.__doc__ = function.__doc__
+    vars(computation).update(__name__=computation.name, __doc__=function.__doc__)
     if traced.term.free:
         HOMES[computation] = current_frame()
     return computation

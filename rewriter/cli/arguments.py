@@ -26,6 +26,7 @@ def gather_arguments(comp: Program, options: Namespace) -> tuple[list[Any], Tabl
     values: dict[str, Any] = {}
     for option in options.arg:
         name, has_value, text = option.partition("=")
+        name = name if name in parameters else name.strip()
         if not has_value or name not in parameters:
             known = ", ".join(f"{name} ({type_})" for name, type_ in parameters.items()) or "none"
             raise ValueError(f"--arg takes NAME=JSON, not {option!r:.80}; the parameters of {comp.name} are: {known}")
@@ -79,7 +80,8 @@ def _from_json(name: str, text: str, type_: Type) -> Any:
         value = json.loads(Path(text[1:]).expanduser().read_bytes() if text.startswith("@") else text)
         return _with_floats(value, type_)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"--arg {name}: {text!r:.80} is not JSON ({error}); a string needs double quotes") from None
+        examples = 'write values as in 0.5, true, "text", [1, 2] and {"field": 1}, in quotes for the shell'
+        raise ValueError(f"--arg {name}: {text!r:.80} is not JSON ({error}); {examples}") from None
 
 
 def _with_floats(value: Any, type_: Type) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import rewriter as rw
 from rewriter import mapreduce
 from rewriter.api.computation import Computation, to_computation
+from rewriter.api.decorators import PolymorphicComputation
 from rewriter.formats.archive import MAGIC
 from rewriter.formats.encodings import encoding_of, read_text
 from rewriter.formats.tff.files import looks_like_tff
@@ -66,6 +67,8 @@ def _from_python(path: Path, name: str | None) -> Any:
         return namespace[name or programs[0]]
     if not name:
         problem = f"say which computation, as in {path}:NAME"
+    elif isinstance(namespace.get(name), PolymorphicComputation):
+        problem = f"{name} in {path} has no types; give its decorator one for each parameter"
     elif name in namespace:
         problem = f"{name} in {path} is a {type(namespace[name]).__name__}, not a computation"
         problem += "; put it under @rw.federated_computation, with its parameters' types" * callable(namespace[name])

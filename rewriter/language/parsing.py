@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -151,7 +152,7 @@ class _Parser(Cursor):
         shape: list[int | None] = []
         if self.accept("["):
             while self.more("]", not shape):
-                shape.append(None if self.accept("?") else self.integer())
+                shape.append(None if self.accept("?") or self.accept("None") else self.integer())
         return TensorType(dtype, shape)
 
     def _placement(self) -> Placement:
@@ -227,7 +228,8 @@ class _Parser(Cursor):
         if self.binders[name]:
             return self.binders[name][-1].reference
         if self.peek() == "(":
-            raise ParseError(f"there is no operation, intrinsic or bound name {token}")
+            close = " or ".join(difflib.get_close_matches(name[:80], [*OPS, *INTRINSICS], n=2))
+            raise ParseError(f"there is no operation, intrinsic or bound name {token}{close and '; try '}{close}")
         hint = f", and a string constant as str({token})" if is_string(token) else ""
         raise ParseError(f"{token} is not bound; write it with its type, as ({token}:TYPE){hint}")
 

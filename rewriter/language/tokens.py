@@ -27,6 +27,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _NUMBER = re.compile(r"[-+]?(?:\.?[0-9]|inf$)|nan$")
+_OPERATORS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
@@ -121,7 +122,8 @@ class Cursor:
         self.blamed = self.position
         token = self.peek()
         found = {END: "the end of the text", '"': "a quote that is not closed"}.get(token, f"`{token[:40]}`")
-        return ParseError(f"expected {wanted}, but found {found}")
+        hint = f"; the notation has no operators, so write {_OPERATORS[token]}(a,b)" if token in _OPERATORS else ""
+        return ParseError(f"expected {wanted}, but found {found}{hint}")
 
     def location(self) -> str:
         match = next(itertools.islice(_TOKEN.finditer(self.text), self.blamed, None), None)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rewriter.language.intrinsics import row_type
-from rewriter.language.terms import Lambda
-from rewriter.language.types import FunctionType, StructType, TensorType
+from rewriter.language.terms import Lambda, Literal
+from rewriter.language.types import FunctionType, SequenceType, StructType, TensorType
 from rewriter.tracing.frames import is_tracing, open_frame
 from rewriter.tracing.functions import conformed_to, trace
 from rewriter.tracing.locations import at_definition
@@ -71,6 +71,10 @@ def scan(f: Callable[..., Any], init: Any, xs: Any = None, length: Any = None) -
     if xs is None and length is None:
         raise TypeError("scan needs `xs` or `length`, to know how many steps to take")
     check_callable("f", f)
+    if isinstance(xs, Value) and isinstance(xs.type_signature, SequenceType):
+        raise TypeError(f"scan takes rows of tensors, but `xs` is {xs.type_signature}; fold it with rw.sequence_reduce")
+    if isinstance(xs, range) or (isinstance(xs, list) and xs and all(type(x) in (bool, int, float) for x in xs)):
+        xs = Literal(list(xs), None if xs else (np.int32, [0])).value
     if not is_tracing():
         return _scan_now(f, init, xs, length)
     rows = to_typed(positions(*to_sizes(length)) if xs is None else xs)

@@ -23,7 +23,7 @@ from rewriter.tracing.frames import current_frame, is_tracing, names_in_scope, o
 from rewriter.tracing.locations import at_caller, at_definition, at_origin
 from rewriter.tracing.mismatches import check_callable, describe, field_path, fields_for, mismatch
 from rewriter.tracing.placed import mapped, zipped
-from rewriter.tracing.purity import without_global_draws
+from rewriter.tracing.purity import without_draws
 from rewriter.tracing.signatures import Keywords, call_on_fields, name_of, positional_names, signature_of, spread
 from rewriter.tracing.tensors import Tensor, cast, is_weak, kind_order
 from rewriter.tracing.values import (
@@ -84,7 +84,7 @@ def trace(
                 raise at_definition(error, function) from None
             return Typed(Lambda(frame.parameter, parameter, body.term), FunctionType(parameter, body.type))
 
-    return run() if is_tracing() else without_global_draws(run)
+    return run() if is_tracing() else without_draws(function, run)
 
 
 def sealed(function: Typed) -> Typed:

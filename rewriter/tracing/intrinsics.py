@@ -14,13 +14,17 @@ from rewriter.language.types import (
     StructType,
     TensorType,
     Type,
+    leaves,
 )
+from rewriter.ops import Shape
+from rewriter.tracing.expected_shapes import expected_type
 from rewriter.tracing.frames import current_frame
 from rewriter.tracing.functions import as_function, conformed_to
 from rewriter.tracing.mismatches import check_callable, fields_for, mismatch
 from rewriter.tracing.placed import mapped, zipped
 from rewriter.tracing.states import State, declared_state
-from rewriter.tracing.values import Typed, Value, intrinsic, open_container, to_python, to_typed
+from rewriter.tracing.tensors import Tensor, operation
+from rewriter.tracing.values import Typed, Value, intrinsic, map_leaves, open_container, to_python, to_typed
 
 _Operands = ParamSpec("_Operands")
 
@@ -41,7 +45,7 @@ def _recorded(build: Callable[_Operands, Any]) -> Callable[_Operands, Any]:
             if str(error).startswith("`"):
                 error.args = (f"{name}: {error}",)
             if re.fullmatch(r".* of known shape, but is .*\?.*", str(error)):
-                error.args = (f"{error}; give it one with .reshape, as in np.bincount(x, minlength=n).reshape(n)",)
+                error.args = (f"{error}; state it with .reshape, or give np.bincount a minlength",)
             raise
         return to_python(result) if isinstance(result, Typed) else result
 
@@ -98,27 +102,27 @@ def federated_broadcast(value: Any) -> Any:
 @_recorded
 def federated_sum(value: Any) -> Any:
     """The sum over the clients of each tensor. Floats are added in float64; integers wrap."""
-    return intrinsic("federated_sum", _placed("value", value, CLIENTS))
+    return intrinsic("federated_sum", _summand(value))
 
 
 @_recorded
 def federated_mean(value: Any, weight: Any = None) -> Any:
     """The mean over the clients of each float tensor, weighted by one number at each client if that is given."""
     if weight is None:
-        return intrinsic("federated_mean", _placed("value", value, CLIENTS))
-    return intrinsic("federated_weighted_mean", _placed("value", value, CLIENTS), _placed("weight", weight, CLIENTS))
+        return intrinsic("federated_mean", _summand(value))
+    return intrinsic("federated_weighted_mean", _summand(value), _placed("weight", weight, CLIENTS))
 
 
 @_recorded
 def federated_min(value: Any) -> Any:
     """The least over the clients, element by element."""
-    return intrinsic("federated_min", _placed("value", value, CLIENTS))
+    return intrinsic("federated_min", _summand(value))
 
 
 @_recorded
 def federated_max(value: Any) -> Any:
     """The greatest over the clients, element by element."""
-    return intrinsic("federated_max", _placed("value", value, CLIENTS))
+    return intrinsic("federated_max", _summand(value))
 
 
 @_recorded
@@ -190,6 +194,35 @@ def _placed(name: str, value: Any, placement: Placement | None = None) -> Typed:
     )
 
 
+def _summand(value: Any) -> Typed:
+    """Client values to combine element by element. A shape that is expected but not known is checked at each client."""
+    given = _placed("value", value, CLIENTS)
+    member = given.type.parts[0]
+    if not all(isinstance(leaf, TensorType) for leaf in leaves(member)) or _has_known_shapes(member):
+        return given
+    expected = expected_type(given.term).parts[0]
+    if not _has_known_shapes(expected):
+        return given
+
+    def checked(fields: Any) -> Any:
+        shapes = (leaf.shape for leaf in leaves(expected) if isinstance(leaf, TensorType))
+        return map_leaves(lambda x: _of_shape(x, next(shapes)), fields)
+
+    return mapped(as_function("value", checked, member), given)
+
+
+def _has_known_shapes(type_: Type) -> bool:
+    return all(isinstance(leaf, TensorType) and None not in leaf.shape for leaf in leaves(type_))
+
+
+def _of_shape(x: Tensor, shape: Shape) -> Tensor:
+    for size, wanted in zip(x.shape, shape):
+        if isinstance(size, Tensor):
+            message = "a label is not below the minlength of np.bincount, so the clients' counts differ in length"
+            x = operation("check", x, size == wanted, message=message)
+    return x if x.dims == shape else operation("ensure_shape", x, shape=shape)
+
+
 def _where(placement: Placement) -> str:
     if not isinstance(placement, Placement):
         raise TypeError(f"`placement` must be rw.CLIENTS or rw.SERVER, but is {placement!r}")
@@ -211,7 +244,7 @@ def _secure_sum(uri: str, value: Any, name: str, bound: Any) -> Typed:
             return opened.rebuilt(map(in_order, opened.values, summed))
         return part
 
-    items = _placed("value", value, CLIENTS)
+    items = _summand(value)
     try:
         return intrinsic(uri, items, to_typed(in_order(bound, items.type.parts[0])))
     except TypeError as error:

@@ -5,6 +5,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from functools import cache
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -16,6 +17,16 @@ _MARK = "\n  at "
 def is_ours(frame: FrameType) -> bool:
     """Whether `frame` runs this package or what it dispatches through."""
     return str(frame.f_globals.get("__name__")).partition(".")[0] in ("rewriter", "numpy", "contextlib")
+
+
+def is_installed(file: str) -> bool:
+    """Whether `file` belongs to Python or to a library, and not to the user."""
+    return file.startswith(_library_folders())
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    return sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
 
 
 def at_line(error: _Error, file: str, line: int) -> _Error:
@@ -62,6 +73,5 @@ def at_definition(error: _Error, function: Any) -> _Error:
 
 def _at_first_of(error: _Error, path: Iterable[tuple[FrameType, int]]) -> _Error:
     places = [(frame.f_code.co_filename, line) for frame, line in path if not is_ours(frame)]
-    installed = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-    places.sort(key=lambda place: place[0].startswith(installed))
+    places.sort(key=lambda place: is_installed(place[0]))
     return at_line(error, *places[0]) if places else error

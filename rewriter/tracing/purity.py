@@ -1,38 +1,84 @@
-"""Refuses a function that draws from a global random generator, as the draw would be frozen into the program."""
+"""Finds draws from a random generator in a trace, as they would be frozen into the program."""
 
 import contextlib
 import random
 import sys
+import warnings
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from rewriter.language.terms import Literal, subterms
 from rewriter.tracing.locations import at_line, is_ours
+from rewriter.tracing.signatures import name_of
+from rewriter.tracing.surroundings import surroundings
+from rewriter.tracing.values import Typed
 
-_Result = TypeVar("_Result")
+_MAKERS = {"default_rng", "Generator", "RandomState", "Random", "SystemRandom"}
+_CONSEQUENCE = (
+    "so every client and every round would get the same numbers; "
+    "use rw.random with a key, or draw a constant before the trace"
+)
 
 
-def without_global_draws(run: Callable[[], _Result]) -> _Result:
+def without_draws(function: Any, run: Callable[[], Typed]) -> Typed:
+    """Runs the trace of `function`. A draw from a global generator is an error, and one from the user's own a warning.
+
+    A generator that the function itself makes from a seed gives a constant, as is meant.
+    """
+    objects, words = surroundings(function)
+    own = [(name, x, state) for name, x in objects if (state := _state(x)) is not None]
     before = _generators()
     result = run()
-    # Another thread may have drawn, so the function is blamed only for a line that draws in two more runs.
-    if _generators() != before and (first := _lines_that_draw(run)):
-        again = _lines_that_draw(run)
-        if place := next((place for place in first if place in again), None):
-            message = (
-                "a traced function draws from the global random generator, so every client and every round would get "
-                "the same numbers; use rw.random with a key, or draw a constant before the trace"
-            )
-            raise at_line(TypeError(message), *place)
+    # Seeding before a draw can leave a generator just as the last trace did.
+    if _generators() != before or {"random", "seed"} <= words:
+        _refuse_global_draws(run)
+    if names := [name for name, generator, state in own if _state(generator) != state]:
+        _warn(function, f"the generator in {names[0]}")
+    elif words & _MAKERS and _constants(run()) != _constants(result):
+        _warn(function, "a generator with no seed")
     return result
 
 
-def _generators() -> tuple[Any, ...]:
-    state = np.random.get_state(legacy=False)
-    words = [np.asarray(part).tobytes() if isinstance(part, np.ndarray) else part for part in state["state"].values()]
-    return words, state["has_gauss"], random.getstate()
+def _refuse_global_draws(run: Callable[[], object]) -> None:
+    """Another thread may have drawn, so the function is blamed only for a line that draws in two more runs."""
+    if first := _lines_that_draw(run):
+        again = _lines_that_draw(run)
+        if place := next((place for place in first if place in again), None):
+            message = f"a traced function draws from the global random generator, {_CONSEQUENCE}"
+            raise at_line(TypeError(message), *place)
+
+
+def _warn(function: Any, source: str) -> None:
+    code = getattr(function, "__code__", None)
+    place = (code.co_filename, code.co_firstlineno) if code else (__file__, 1)
+    message = f"{name_of(function)} draws from {source} while it is traced, {_CONSEQUENCE}"
+    warnings.warn_explicit(message, UserWarning, *place)
+
+
+def _constants(traced: Typed) -> set[Literal]:
+    return {term for term in subterms(traced.term) if isinstance(term, Literal)}
+
+
+def _state(generator: Any) -> object:
+    """What changes with each draw, or None for anything that is not a generator."""
+    if type(generator) is np.random.Generator:
+        return _comparable(generator.bit_generator.state)
+    if type(generator) is np.random.RandomState:
+        return _comparable(generator.get_state(legacy=False))
+    return generator.getstate() if type(generator) is random.Random else None
+
+
+def _comparable(state: Any) -> object:
+    if isinstance(state, dict):
+        return list(map(_comparable, state.values()))
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+def _generators() -> tuple[object, object]:
+    return _comparable(np.random.get_state(legacy=False)), random.getstate()
 
 
 def _lines_that_draw(run: Callable[[], object]) -> list[tuple[str, int]]:

@@ -72,11 +72,11 @@ def normal(key: Any, shape: Any = (), dtype: Any = np.float32) -> Any:
     return (radius * np.cos((bits & (2**24 - 1)).astype(wide) * (math.tau * 2.0**-24))).astype(dtype)
 
 
-def integers(key: Any, shape: Any, low: Any, high: Any, dtype: Any = np.int32) -> Any:
+def integers(key: Any, shape: Any = (), low: Any = 0, high: Any = None, dtype: Any = np.int32) -> Any:
     """Integers from `low` up to, but not including, `high`. Each is within 2**-64 of its due probability."""
     dtype, bits = _of_kind(dtype, "iu", "an integer"), _draw(key, shape)
     for name, bound in (("low", low), ("high", high)):
-        if np.result_type(bound).kind not in "iu":
+        if type(bound) is not int and getattr(bound, "dtype", np.dtype(object)).kind not in "iu":
             raise mismatch(name, "an integer", bound)
     limits = np.iinfo(dtype)
     usable, complaint = (

@@ -250,6 +250,8 @@ def to_typed(value: Any, depth: int = 0) -> Typed:
         return Typed(value.term, value.type_signature)
     if isinstance(value, Typed):
         return value
+    if isinstance(value, Term) and not value.free:
+        return Typed(value, value.type_signature)
     if (opened := open_container(value)) is None:
         advice = "; give its parameters' types with rw.local_computation" if callable(value) else ""
         raise TypeError(f"a tensor, a traced value or a struct of those is wanted, not {value!r}{advice}")

@@ -125,3 +125,11 @@ def test_garbled_text_parses_or_fails_with_a_position():
             messages.append(str(error))
     assert len(messages) > 1000
     assert all(re.match(r"line 1, column \d+: ", message) for message in messages)
+
+
+def test_habits_from_python_are_read_or_answered():
+    assert rw.parse("float32[None,3]") == rw.parse("float32[?,3]")
+    with pytest.raises(ValueError, match=r"no operators, so write add\(a,b\)"):
+        rw.parse("(x:int32 -> x + 1)")
+    with pytest.raises(ValueError, match="try federated_sum"):
+        rw.parse("(x:{int32}@CLIENTS -> federated_summ(x))")

@@ -160,3 +160,10 @@ def test_a_type_gives_the_shape_of_each_client(read):
         read(CLEAN, rw.to_type({"age": np.int32}))
     with pytest.raises(TypeError, match="bind to fields by name"):
         read(CLEAN, rw.TensorType(np.int32, [None]))
+
+
+@pytest.mark.parametrize("header", ["id,x", '"id","x"'])
+def test_joined_files_may_each_have_a_byte_order_mark(tmp_path, header):
+    (tmp_path / "joined.csv").write_bytes(f"{header}\na,1\n".encode("utf-8-sig") * 2)
+    (client,) = rw.clients_from_table(tmp_path / "joined.csv", "id")
+    assert client["x"].tolist() == [1, 1]

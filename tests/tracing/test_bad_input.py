@@ -1,5 +1,6 @@
 """Each mistake in a traced function gives a TypeError with its cause, a way out, and the user's own line."""
 
+import functools
 import math
 import random
 import threading
@@ -198,6 +199,55 @@ def test_a_draw_by_another_thread_is_not_blamed_on_the_trace():
         return x + np.random.default_rng(0).normal()
 
     assert rw.local_computation(function, np.float64)(0) == np.random.default_rng(0).normal()
+
+
+def test_a_draw_after_seeding_is_refused_every_time():
+    def function(x):
+        np.random.seed(0)
+        return x + np.random.normal()
+
+    for _ in range(2):
+        with pytest.raises(TypeError, match="global random generator"):
+            rw.local_computation(function, F32)
+
+
+class Noise:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def add(self, x):
+        return x + self.generator.random()
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_draw_from_the_users_own_generator_warns(make):
+    rng, noise = make(0), Noise(make(0))
+
+    def helper(x):
+        return x + rng.random()
+
+    for function in (
+        helper,
+        noise.add,
+        lambda x: noise.add(x),
+        lambda x, source=rng: x + source.random(),
+        functools.partial(lambda x, source: x + source.random(), source=rng),
+        rw.local_computation(helper),
+    ):
+        with pytest.warns(UserWarning, match="draws from the generator in .* the same numbers"):
+            rw.federated_computation(lambda xs, f=function: rw.federated_map(f, xs), rw.FederatedType(F32, rw.CLIENTS))
+
+
+def test_a_draw_from_a_generator_with_no_seed_warns():
+    with pytest.warns(UserWarning, match="generator with no seed"):
+        rw.local_computation(lambda x: x + np.random.default_rng().normal(), np.float64)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_generator_that_is_seeded_inside_or_is_not_used_is_no_fault():
+    rng = np.random.default_rng(0)
+    comp = rw.local_computation(lambda x: x + np.random.default_rng(1).integers(5, 6) + (rng is None), np.int64)
+    assert comp(1) == 6
 
 
 def test_a_value_that_holds_itself_is_refused():

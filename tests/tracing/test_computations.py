@@ -225,3 +225,18 @@ def test_a_constant_is_read_when_it_is_used():
 
     total, zero, negative_zero = rw.local_computation(comp, F32)(2)
     assert (total.tolist(), np.signbit(zero), np.signbit(negative_zero)) == ([7, 7], False, True)
+
+
+def test_a_parsed_term_serves_as_a_value_and_as_a_computation():
+    total = rw.federated_computation(rw.parse("(x:{int32}@CLIENTS -> federated_sum(x))"))
+    assert total([1, 2]) == 3
+    assert rw.federated_computation(lambda: rw.federated_value(rw.parse("<1,2>"), rw.SERVER))() == (1, 2)
+
+
+def test_a_computation_keeps_its_functions_name():
+    def double(x):
+        return x * 2
+
+    assert rw.local_computation(double, np.int32).__name__ == rw.local_computation(double).__name__ == "double"
+    with pytest.raises(AttributeError, match="not given its parameters' types"):
+        _ = rw.local_computation(double).type_signature

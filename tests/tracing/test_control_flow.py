@@ -124,3 +124,16 @@ def test_nested_branches_are_traced_once():
 
     comp = rw.local_computation(lambda x: ladder(x, 0), np.float64)
     assert (calls, rw.interpret(comp, 30), rw.interpret(comp, 3)) == (list(range(21)), 30, 0)
+
+
+@pytest.mark.parametrize("steps", [range(1, 4), [1, 2, 3], [0.5, 2, 3.5], range(0)])
+def test_scan_takes_a_range_or_a_list_of_numbers(steps):
+    def total(start):
+        return rw.scan(lambda carry, x: (carry + x.astype(np.float32), None), start, steps)[0]
+
+    assert rw.local_computation(total, np.float32)(1) == total(np.float32(1)) == 1 + sum(steps)
+
+
+def test_scan_says_how_to_fold_a_sequence():
+    with pytest.raises(TypeError, match="sequence_reduce"):
+        rw.local_computation(lambda xs: rw.scan(lambda c, x: (c + x, c), 0, xs), rw.SequenceType(np.int32))

@@ -156,3 +156,30 @@ def test_typed_steps_give_zero_its_type():
     add = rw.local_computation(np.add, (np.int64, [2]), (np.int64, [2]))
     for accumulate, merge in ((add, add), (np.add, add), (add, np.add)):
         assert aggregate((np.int64, [2]), [0, 0], accumulate, merge)([[1, 2], [3, 4]]).tolist() == [4, 6]
+
+
+LABELS = rw.FederatedType(rw.TensorType(np.int32, [None]), rw.CLIENTS)
+
+
+def test_counts_are_summed_at_their_minlength():
+    count = rw.local_computation(lambda y: np.bincount(y, minlength=3), LABELS.member)
+
+    @rw.federated_computation(LABELS)
+    def statistics(labels):
+        counts = rw.federated_map(count, labels)
+        parts = rw.federated_map(lambda c, y: {"share": c / y.size, "rest": count(y)[1:]}, (counts, labels))
+        return (
+            rw.federated_sum(counts),
+            rw.federated_mean(parts["share"]),
+            rw.federated_max({"rest": parts["rest"], "all": counts})["rest"],
+            rw.federated_secure_sum(counts, 9),
+        )
+
+    assert [part.tolist() for part in statistics([[0, 2], [2]])] == [[1, 0, 2], [0.25, 0, 0.75], [0, 1], [1, 0, 2]]
+    with pytest.raises(ValueError, match="not below the minlength"):
+        statistics([[0], [3]])
+
+
+def test_counts_with_no_minlength_have_no_shape_to_sum_at():
+    with pytest.raises(TypeError, match=r"give np\.bincount a minlength"):
+        rw.federated_computation(lambda labels: rw.federated_sum(rw.federated_map(np.bincount, labels)), LABELS)

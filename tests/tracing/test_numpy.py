@@ -108,10 +108,12 @@ np.nanmedian(n); np.nanmedian(n, 1); np.nanquantile(n * 1.0, [0.2, 1], 0); np.na
 np.median(v[:0]); np.quantile(x, 0.3, method="lower"); np.quantile(n, [[0.3], [0.5]], 0, method="higher")
 np.percentile(x, [40, 50], 0, method="nearest"); np.quantile(x * 1.0, 0.3, 1, method="midpoint")
 np.unique(x, True, True, True); np.union1d(x, v); np.intersect1d(n, v); np.setdiff1d(x, [1, 3]); np.lexsort((i, v))
-np.array_equal(x, x + 0); np.array_equal(x, y); np.array_equal(x, x[:3]); np.array_equal(x, v); np.array_equal(n, n, True)
+np.array_equal(x, x + 0); np.array_equal(x, y); np.array_equal(x, x[:3]); np.array_equal(x, v)
+np.array_equal(n, n, True)
 np.delete(v, -1); np.delete(x, [0, 2], 1); np.delete(x, i, 0); np.delete(v, slice(1, 3)); np.delete(v, v > 2)
 np.insert(v, 0, 7); np.insert(x, 0, 1, axis=1); np.insert(x, -1, v, axis=1); np.insert(v, i[0], [8, 9])
-np.choose(i, [v, 7, -v]); np.polyval([1, 2, 3], x); np.polyval(m[0], 2); np.real(x); np.rot90(x); np.rot90(t, -1, (1, 2))
+np.choose(i, [v, 7, -v]); np.polyval([1, 2, 3], x); np.polyval(m[0], 2); np.real(x); np.rot90(x)
+np.rot90(t, -1, (1, 2))
 np.extract(x > 2, y); np.ravel_multi_index((i, i), (3, 5)); np.average(x, 0, v, True); np.average(x, 1, returned=True)
 np.divide(x, y, out=np.zeros_like(x, float), where=y > 0); np.clip(x, 1, 2, out=y.copy()); np.nan_to_num(n + 0, False)
 """
@@ -306,7 +308,8 @@ def test_updates_in_place_agree_with_numpy(function):
 
 # Each updates a copy of x.
 STATEMENTS = """
-x[0] = 7; x[1, 2] = v[0]; x[:, 1] = v; x[1:] = x[:-1]; x[::-2, None] = 2.5; x[...] = m[:1]; x[0] = m[None, :1]; x.fill(3)
+x[0] = 7; x[1, 2] = v[0]; x[:, 1] = v; x[1:] = x[:-1]; x[::-2, None] = 2.5; x[...] = m[:1]; x[0] = m[None, :1]
+x.fill(3)
 x[x > 2] = 0; x[v > 2] = m[0]; x[x > 2] = y[x > 2]; x[v > 2, 1] = 9; x[i] = y; x[i[0]] = 1; x[[]] = 1; x[i[1] :] = 0
 x[0] += 1; x[:, 1:] *= 2; x[0, 0] -= 1; x[i[0]] += 1; x[...] += y; x[i] += 1; x[x > 2] *= -1; x[np.arange(4), i] -= 1
 np.add.at(x, i, y); np.add.at(x, (i, i), 1); np.subtract.at(x, i, m[0]); np.maximum.at(x, i, n); np.minimum.at(x, i, n)

@@ -113,3 +113,11 @@ def test_a_clients_key_depends_on_its_position_and_shard_alone():
     sharded = list(each_draws(KEY, rw.Shards([lambda: [0] * 5, lambda: [0] * 5])))
     assert sharded[:5] == few
     assert len(set(sharded)) == 10
+
+
+def test_integers_takes_its_bounds_by_keyword_and_names_one_that_is_wrong():
+    key = rw.random.key(0)
+    assert rw.random.integers(key, high=1) == 0
+    for arguments in [(0, 10), (0, 10, (3,))]:
+        with pytest.raises(TypeError, match="`high` must be an integer"):
+            rw.random.integers(key, *arguments)

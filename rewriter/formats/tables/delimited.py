@@ -117,10 +117,14 @@ def _numbered(records: Iterator[list[str]], first: int) -> Iterator[tuple[int, l
 def _data_rows(numbered: Iterator[tuple[int, list[str]]], header: list[str]) -> Iterator[tuple[int, list[str]]]:
     """Leaves out blank rows, and the header where joined files repeat it."""
     named = max(position for position, name in enumerate(header) if name.strip()) + 1
+    first = header[0]
+    # A joined file keeps its byte order mark, which hides a quote that follows it.
+    headers = [[spelling, *header[1:]] for spelling in (first, f"\ufeff{first}", f'\ufeff"{first}"')]
     for row, cells in numbered:
         filled = "".join(cells).strip(" \t\xa0\x1a")
-        if not filled or cells == header or filled == "```":
+        if not filled or cells in headers or filled == "```":
             continue
         if len(cells) < named or (len(cells) > len(header) and any(map(str.strip, cells[len(header) :]))):
-            raise ValueError(f"row {row} has {len(cells)} cells, but the header has {len(header)}: {cells!r:.200}")
+            count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+            raise ValueError(f"row {row} has {count}, but the header has {len(header)}: {cells!r:.200}")
         yield row, cells

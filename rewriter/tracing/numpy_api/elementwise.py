@@ -159,7 +159,7 @@ def _choose(a: Any, choices: Any) -> Tensor:
 
 @implements(np.polyval)
 def _polyval(p: Any, x: Any) -> Any:
-    result = np.zeros_like(as_tensor(x))
+    result: Any = np.zeros_like(as_tensor(x))
     for coefficient in as_tensor(p):
         result = result * x + coefficient
     return result

@@ -144,7 +144,7 @@ def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Tens
 
 
 @implements(np.take_along_axis)
-def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
     x, axis = along(arr, axis)
     return operation("take_along_axis", x, _integers(indices), axis=axis)
 

@@ -64,7 +64,7 @@ def _delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
     if x.dims[axis] is not None and not holds_tensor(obj):
         return take(x, np.delete(np.arange(x.dimension(axis)), obj), axis)
     places = positions(x.dimension(axis))
-    return operation("compress", x, ~np.isin(places, places[obj]), axis=axis)  # type: ignore[call-overload]
+    return operation("compress", x, as_tensor(~np.isin(places, places[obj])), axis=axis)
 
 
 @implements(np.insert)

@@ -141,7 +141,7 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
 @implements(np.cov)
 def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
     variables = [cast(each, np.float64) for each in (m, y) if each is not None]
-    x: Any = np.vstack([each if rowvar else each.T for each in variables])  # type: ignore[misc]
+    x: Any = np.vstack([each if rowvar else each.T for each in variables])
     centred = x - x.mean(-1, keepdims=True)
     result = centred @ centred.T / np.maximum(x.shape[-1] - (int(not bias) if ddof is None else ddof), 0)
     return result.squeeze() if result.dims == (1, 1) else result

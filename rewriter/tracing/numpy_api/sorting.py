@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.tracing.numpy_api.elementwise import where
-from rewriter.tracing.numpy_api.indexing import take
+from rewriter.tracing.numpy_api.indexing import take, take_along_axis
 from rewriter.tracing.numpy_api.registry import implements, inexact, operand, promote, static, to_axes
 from rewriter.tracing.numpy_api.shapes import along, expand_dims, merge_axes, moveaxis, ravel
 from rewriter.tracing.tensors import Tensor, as_tensor, cast, operation
@@ -37,7 +37,7 @@ def _lexsort(keys: Any) -> Tensor:
     first, *others = map(as_tensor, keys)
     order = _argsort(first)
     for key in others:
-        order = np.take_along_axis(order, _argsort(np.take_along_axis(key, order, -1)), -1)  # type: ignore[call-overload]
+        order = take_along_axis(order, _argsort(take_along_axis(key, order, -1)), -1)
     return order
 
 
@@ -96,7 +96,7 @@ def _quantile(
         )
     x = as_tensor(a) if method in _PICKS else inexact(a)
     axes = to_axes(axis, x.ndim)
-    ordered = _sort(merge_axes(moveaxis(x, axes, range(len(axes))), 0, len(axes)), 0)
+    ordered: Any = _sort(merge_axes(moveaxis(x, axes, range(len(axes))), 0, len(axes)), 0)
     present = ~np.isnan(ordered)
     count = present.sum(0) if skips_nan else present.all(0) * ordered.shape[0]
     if x.dtype.kind == "f":
@@ -108,7 +108,7 @@ def _quantile(
 
     def at(rounded: np.ufunc) -> Tensor:
         rows = merge_axes(cast(rounded(place), np.int64), 0, fraction.ndim)
-        return operation("reshape_like", np.take_along_axis(ordered, rows, 0), place)  # type: ignore[call-overload]
+        return operation("reshape_like", take_along_axis(ordered, rows, 0), place)
 
     result: Any
     if method in _PICKS:
@@ -130,6 +130,7 @@ def _median(skips_nan: bool, a: Any, axis: Any = None, *, keepdims: bool = False
     return _quantile(skips_nan, a, 0.5, axis, keepdims=keepdims)
 
 
-for _name, _stand_in in {"quantile": _quantile, "percentile": _percentile, "median": _median}.items():
+_STAND_INS: dict[str, Any] = {"quantile": _quantile, "percentile": _percentile, "median": _median}
+for _name, _stand_in in _STAND_INS.items():
     implements(getattr(np, _name))(partial(_stand_in, False))
     implements(getattr(np, f"nan{_name}"))(partial(_stand_in, True))
