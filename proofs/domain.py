@@ -102,7 +102,7 @@ class Domain(Logic):
     # ---- Values
 
     def value(self, at: Value) -> Value:
-        cached = remembered(lambda who, run: at(World(who, run)))
+        cached: Callable[[Expr, int], Expr] = remembered(lambda who, run: at(World(who, run)))
         return lambda world: cached(*world)
 
     def everywhere(self, claim: Callable[[World], Expr]) -> Expr:

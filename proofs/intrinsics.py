@@ -69,7 +69,7 @@ def _members(d: Domain, name: str, type_: Expr, argument: Value) -> Value:
         case "broadcast":
             return shared(d, own())
         case "select" | "secure_select":
-            at_server = [shared(d, own(0, 1)), shared(d, own(1, 0)), lambda world: operand(world, 1, 1)]
+            at_server: list[Value] = [shared(d, own(0, 1)), shared(d, own(1, 0)), lambda world: operand(world, 1, 1)]
             return lambda world: d.unknown("Select", name, own(0, 0)(world), *(x(world) for x in at_server))
         case "aggregate":
             # The five operands are <<value,zero>,<accumulate,<merge,report>>>.
@@ -115,10 +115,7 @@ def leafwise(d: Domain, name: str, s: Expr, t: Expr, x: Value, y: Value) -> Valu
     """Invariant: the operands have the stated types, and the result has the first."""
     if name not in LEAFWISE:
         raise IllTyped
-    if name in _ARITHMETIC.values():
-        result = _combined(d, name, s, x, y)
-    else:
-        result = _aggregated(d, name, s, x, y)
+    result = (_combined if name in _ARITHMETIC.values() else _aggregated)(d, name, s, x, y)
     for value, type_ in ((x, s), (y, t), (result, s)):
         d.require_type(value, type_)
     return result

@@ -125,7 +125,12 @@ def apply(d: Domain, function: Value, x: Value) -> Value:
     return d.value(lambda world: d.apply(function(world), x(world)))
 
 
-MEANINGS.of("Kept", "int value")(lambda d, type_number, function: function)
+@MEANINGS.of("Kept", "int value")
+def kept(d: Domain, type_number: Any, function: Value) -> Value:
+    """It acts as the function does, but no rule can change the type at which it is read back."""
+    return d.value(lambda w: d.function("Kept", (type_number, function(w)), partial(d.apply, function(w))))
+
+
 MEANINGS.of("Parameter", "value")(lambda d, kept: d.value(lambda world: d.unknown("Parameter", kept(world), world)))
 
 

@@ -20,6 +20,8 @@ from rewriter.proofs.domain import ENVIRONMENT, INT, Domain, Value, World
 from rewriter.proofs.logic import Expr, all_of
 from rewriter.proofs.programs import MEANINGS, make
 
+__all__ = ["MEANINGS", "OPERATIONS", "built"]
+
 OPERATIONS = (
     *("Input", "Nothing", "Pair", "First", "Second", "Number", "Special", "Constant", "Unary", "Binary", "Where"),
     *("Cast", "BroadcastTo", "Reshape", "Transpose", "Slice", "Concatenate", "Other", "Apply", "Intrinsic"),

@@ -29,7 +29,7 @@ def _lossless(source: str, target: str) -> list[Expr]:
 def _at_each_dtype(count: int, law: Callable[[Callable[..., Expr], str], Expr]) -> Callable[[str], list[Any]]:
     def claims(name: str) -> list[Any]:
         dtypes = [dtype for dtype in DTYPES if dtype != "str" and result_dtype(name, dtype, count)]
-        return [bool(dtypes), *(law(lambda *xs, d=d: MACHINE.apply(name, DTYPES[d], *xs), d) for d in dtypes)]  # type: ignore[misc]
+        return [bool(dtypes), *(law(lambda *xs, d=d: MACHINE.apply(name, DTYPES[d], *xs), d) for d in dtypes)]
 
     return claims
 

@@ -140,6 +140,15 @@ class Tensors(Indices):
             return self.opaquely((name, dtype), *elements)
         if dtype == "str":
             return elements[0] if len(elements) == 1 else (elements[0] == elements[1]) == (name == "equal")
+        # Written out, a large integer power has more factors than there is memory.
+        last = elements[-1]
+        if (
+            name == "power"
+            and z3.is_bv(last)
+            and last.size() > 8
+            and not (z3.is_bv_value(last) and last.as_long() < 256)
+        ):
+            return self.opaquely(("power", str(dtype)), *elements, sort=last.sort())
         return MACHINE.apply(name, DTYPES[dtype], *elements)
 
     def truth(self, element: Expr) -> Expr:

@@ -20,7 +20,7 @@ def prove(paths: Iterable[str | os.PathLike[str]] = ()) -> int:
     files = list(map(Path, paths))
     rules, failures, theorems = _rules(files), 0, 0
     for path, group in itertools.groupby(rules, key=lambda rule: rule.path):
-        verdicts = [_report(f"{_short(path)}:{rule.line}: {rule.name}", prove_rule(rule), rule) for rule in group]
+        verdicts = [_report(_title(rule), prove_rule(rule), rule) for rule in group]
         failures += verdicts.count(False)
         print(f"{_short(path)}: {sum(verdicts)} of {_count(len(verdicts), 'rule')} proved", flush=True)
     if not files or any(map(_is_schema, files)):
@@ -62,6 +62,10 @@ def _report(title: str, verdict: Verdict, rule: Rule | None = None) -> bool:
         elif rule and verdict.status == "refuted":
             print("    a short search on real values found no counterexample, so the meanings may say too little")
     return bool(verdict)
+
+
+def _title(rule: Rule) -> str:
+    return f"{_short(rule.path)}:{rule.line}" + f": {rule.name}" * (":name" in rule.text)
 
 
 def _is_schema(path: Path) -> bool:

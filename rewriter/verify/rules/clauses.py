@@ -1,12 +1,13 @@
 """A rule as a logical clause, from the command that egglog's own parser makes of its text."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
-from rewriter.compiler.native import new_egraph
+from rewriter.compiler.native import parse
 from rewriter.compiler.rulebook import Rule, schema
 from rewriter.proofs.scalars import Inexpressible
 
@@ -31,6 +32,10 @@ class Form:
 
 
 Pattern: TypeAlias = Variable | Form | int | str
+
+# The primitives on i64 that a rule may use.
+ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 # Patterns are walked as trees, and each `let` can double one.
 MAX_FORMS = 2_000
@@ -63,7 +68,7 @@ class Schema:
 @cache
 def read_schema() -> Schema:
     read = Schema({}, {}, defaultdict(list))
-    for command in new_egraph().parse_program(schema()):
+    for command in parse(schema()):
         match type(command).__name__:
             case "Constructor":
                 read.columns[command.name] = tuple(command.schema.input)
@@ -179,7 +184,8 @@ def _form(expression: Any) -> Form:
 def _pattern(expression: Any) -> Pattern:
     match type(expression).__name__:
         case "Var":
-            return Variable(expression.name)
+            # The parser names each `_` in a way that no rule can write.
+            return Variable(expression.name.replace("@", "blank"))
         case "Call":
             return Form(expression.name, tuple(map(_pattern, expression.args)))
     if type(expression.value).__name__ not in ("Int", "String"):

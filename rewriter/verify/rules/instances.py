@@ -1,5 +1,6 @@
 """Well-typed terms that match a rule on tensors or structs, made from its patterns. The solver has no part in this."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from random import Random
 from typing import Any
 
 import numpy as np
-from hypothesis import assume
+from hypothesis import reject
 from hypothesis import strategies as st
 
 from rewriter.compiler.spelling import read_scalar, read_shape
@@ -18,8 +19,8 @@ from rewriter.ops import OPS
 from rewriter.proofs.tensors import MEANINGS
 from rewriter.verify.operations import tensors
 from rewriter.verify.rules.cases import cases, is_table
-from rewriter.verify.rules.clauses import Clause, Form, Pattern, Variable
-from rewriter.verify.rules.tensor_proofs import ARITHMETIC, COMPARISONS, choices_for
+from rewriter.verify.rules.clauses import ARITHMETIC, COMPARISONS, Clause, Form, Pattern, Variable
+from rewriter.verify.rules.tensor_proofs import choices_for
 
 _PRIMITIVES = {**ARITHMETIC, **COMPARISONS, "!=": operator.ne}
 _HEADS = {*MEANINGS, *_PRIMITIVES, "=", "First", "Second", "Nothing", "Wanted"} - {"SourceIdentity"}
@@ -52,29 +53,29 @@ def has_instances(clause: Clause) -> bool:
     return named and all(form.head in _HEADS or is_table(form) for form in clause.forms())
 
 
-def instances(clause: Clause, hints: Mapping[str, Any] | None = None) -> st.SearchStrategy[Instance]:
+def instances(clause: Clause, hints: Mapping[str, Any] | None = None, max_rank: int = 3) -> st.SearchStrategy[Instance]:
     """`hints` fixes some variables: a word, a number, or the scalar that fills a tensor."""
     given = hints or {}
     options = [
         case for case in cases(clause, choices_for(clause)) if all(given.get(x.name, v) == v for x, v in case.items())
     ]
 
+    def match(seed: int) -> tuple["_Builder", Term] | None:
+        random = Random(seed)
+        for _ in range(_ATTEMPTS if options else 0):
+            builder = _Builder(clause, random, random.choice(options), given, max_rank)
+            with contextlib.suppress(_Miss, TypeError):
+                return builder, builder.match()
+        return None
+
     @st.composite
     def instance(draw: st.DrawFn) -> Instance:
-        random = Random(draw(st.integers(0, 2**32 - 1)))
-        for attempt in range(_ATTEMPTS if options else 0):
-            # A counterexample reads best in scalars, where those can show it.
-            builder = _Builder(clause, random, random.choice(options), given, scalars=bool(given) and attempt < 5)
-            try:
-                matched = builder.match()
-            except (_Miss, TypeError):
-                continue
-            values = {x: _value(draw, x.type_signature, given.get(x.name)) for x in builder.references}
-            return Instance(values, matched, builder.equations())
-        assume(False)
-        raise AssertionError
+        builder, matched = match(draw(st.integers(0, 2**32 - 1))) or reject()
+        values = {x: _value(draw, x.type_signature, given.get(x.name)) for x in builder.references}
+        return Instance(values, matched, builder.equations())
 
-    return instance()
+    # Hypothesis would retry a hopeless pattern for minutes.
+    return instance() if match(0) or match(1) else st.nothing()
 
 
 def _value(draw: st.DrawFn, type_: Type, hint: Any) -> Any:
@@ -88,13 +89,13 @@ def _value(draw: st.DrawFn, type_: Type, hint: Any) -> Any:
 class _Builder:
     """One attempt. It proposes a dtype and a shape on the way down, and the type checker has the last word."""
 
-    def __init__(self, clause: Clause, random: Random, case: Any, hints: Mapping[str, Any], scalars: bool) -> None:
+    def __init__(self, clause: Clause, random: Random, case: Any, hints: Mapping[str, Any], max_rank: int) -> None:
         self.clause, self.random, self.hints = clause, random, hints
         self.bound: dict[Pattern, Any] = dict(case)
         self.references: list[Reference] = []
         self.on_left = True
         self.dtype = random.choice([word for word in case.values() if word in DTYPES] or list(DTYPES))
-        self.base = tuple(self._size() for _ in range(0 if scalars else random.choice((0, 1, 1, 2, 2, 3))))
+        self.base = tuple(self._size() for _ in range(min(max_rank, random.choice((0, 1, 1, 2, 2, 3)))))
 
     def match(self) -> Term:
         terms = [self.term(pattern, self.dtype, self.base) for pattern in self.clause.matched if _is_term(pattern)]
@@ -162,7 +163,10 @@ class _Builder:
         return Literal(np.array(values).astype(type_.dtype).reshape(type_.shape))
 
     def _form(self, head: str, parts: tuple[Any, ...], dtype: str, shape: tuple[int, ...]) -> Term:
-        random, word = self.random, lambda i: self.bound.get(parts[i], parts[i])
+        def word(i: int) -> Any:
+            return self.bound.get(parts[i], parts[i])
+
+        random = self.random
         match head:
             case "Number" | "Special":
                 return _scalar(word(0), self._number(parts[1]) if head == "Number" else word(1))

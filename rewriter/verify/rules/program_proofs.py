@@ -12,9 +12,10 @@ from rewriter.proofs.scalars import Inexpressible
 from rewriter.proofs.source import MEANINGS
 from rewriter.proofs.tensors import IllTyped
 from rewriter.verify.rules.cases import Case, cases, describe, in_table, is_table, roles_of
-from rewriter.verify.rules.clauses import Clause, Form, Pattern, Variable, read_schema
+from rewriter.verify.rules.clauses import ARITHMETIC, COMPARISONS, Clause, Form, Pattern, Variable, read_schema
 from rewriter.verify.rules.solving import Verdict, countermodel
 
+_PRIMITIVES = {**ARITHMETIC, **COMPARISONS}
 _NAMES = {"intrinsic": LOWERED, "leafwise": LEAFWISE, "route": ROUTES}
 
 
@@ -74,9 +75,7 @@ class _Obligation:
                 left, right = (model.eval(side(World(who)), True) for side in sides)
                 if not left.eq(right):
                     shown = [" ".join(str(x).replace("Atom!val!", "").split()) for x in (left, right)]
-                    return "in a finite model, {} is {} but {} is {}".format(
-                        conclusion.arguments[0], shown[0], conclusion.arguments[1], shown[1]
-                    )
+                    return "in a finite model, " + " but ".join(map("{} is {}".format, conclusion.arguments, shown))
         return f"in a finite model, {conclusion} does not hold"
 
     def _fact(self, fact: Form) -> Expr:
@@ -84,8 +83,8 @@ class _Obligation:
             meant = self._value(fact)
             return TRUE if fact.head in read_schema().results else meant
         a, b = (self.d.word(x) if isinstance(x, str) else x for x in map(self._value, fact.arguments))
-        if isinstance(a, int) or isinstance(a, z3.AstRef):
-            if fact.head == "=" or isinstance(a, int) or a.sort() == INT and "axes" not in self._roles(fact):
+        if isinstance(a, int | z3.AstRef):
+            if fact.head == "=" or isinstance(a, int) or (a.sort() == INT and "axes" not in self._roles(fact)):
                 return z3.And(a == b if fact.head == "=" else a != b)
         elif fact.head == "=":
             return self.d.same(a, b)
@@ -103,6 +102,8 @@ class _Obligation:
             if pattern not in self.variables:
                 self.variables[pattern] = self.case[pattern] if pattern in self.case else self._variable(pattern)
             return self.variables[pattern]
+        if pattern.head in _PRIMITIVES and len(pattern.arguments) == 2:
+            return self._primitive(pattern.head, *map(self._value, pattern.arguments))
         if pattern.head not in MEANINGS:
             raise Inexpressible(f"{pattern.head} has no meaning in proofs/ for a rule that is not on tensors alone")
         columns = list(map(self._value, pattern.arguments))
@@ -112,6 +113,11 @@ class _Obligation:
         if pattern.head not in read_schema().results:
             return MEANINGS[pattern.head].function(self.d, *columns)
         return make(self.d, pattern.head, *columns)
+
+    def _primitive(self, name: str, a: Any, b: Any) -> Expr:
+        if isinstance(a, str) or isinstance(b, str):
+            raise Inexpressible(f"{name} has no meaning on strings")
+        return _PRIMITIVES[name](a + z3.IntVal(0), b)
 
     def _variable(self, variable: Variable) -> Any:
         role = self.roles.get(variable, ["int"])[0]

@@ -1,10 +1,10 @@
 """From a rule's text to a verdict."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
 
-from rewriter.compiler.native import new_egraph
+import z3
+
+from rewriter.compiler.native import new_egraph, parse, put_aside, spare
 from rewriter.compiler.rulebook import Rule, RuleError, schema
 from rewriter.proofs.scalars import Inexpressible
 from rewriter.verify.rules.clauses import clause_of
@@ -15,7 +15,7 @@ from rewriter.verify.rules.tensor_proofs import is_about_tensors, prove_tensor_r
 
 def prove_rule(rule: Rule) -> Verdict:
     try:
-        check_sorts(rule)
+        _check_sorts(rule)
     except RuleError as error:
         return Verdict("ill-sorted", str(error).removeprefix(f"{rule.location}: "))
 
@@ -32,22 +32,19 @@ def guarded(proof: Callable[[], Verdict]) -> Verdict:
         return proof()
     except Inexpressible as error:
         return Verdict("inexpressible", str(error))
-    except Undecided as error:
+    except (Undecided, z3.Z3Exception) as error:
         return Verdict("unknown", str(error))
 
 
-def check_sorts(rule: Rule) -> None:
+def _check_sorts(rule: Rule) -> None:
     """Has the engine itself accept the rule."""
-    egraph = _empty_engine()
-    egraph.run_program(*egraph.parse_program("(push)"))
+    egraph = spare("schema")
+    if egraph is None:
+        egraph = new_egraph()
+        egraph.run_program(*parse(schema()))
+    put_aside("schema", egraph)
+    egraph.run_program(*parse("(push)"))
     try:
         rule.install(egraph)
     finally:
-        egraph.run_program(*egraph.parse_program("(pop)"))
-
-
-@cache
-def _empty_engine() -> Any:
-    egraph = new_egraph()
-    egraph.run_program(*egraph.parse_program(schema()))
-    return egraph
+        egraph.run_program(*parse("(pop)"))

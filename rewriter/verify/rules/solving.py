@@ -11,6 +11,7 @@ from rewriter.proofs.logic import Expr, Logic
 
 # Some twenty seconds of bit-blasting.
 MAX_STEPS = 30_000_000
+MAX_MEGABYTES = 2_000
 GENERATIONS = 2
 
 Status = Literal["proved", "refuted", "vacuous", "unknown", "inexpressible", "ill-sorted"]
@@ -35,13 +36,18 @@ class Undecided(Exception):
 def model_of(formulas: Sequence[Expr], bits: bool = False) -> Any:
     """A model of the formulas, or None if there is none. With `bits`, floats and bit-vectors become circuits first."""
     solver = _circuits().solver() if bits else z3.SimpleSolver()
-    solver.set("rlimit", MAX_STEPS)
+    # Z3 would report Ctrl-C as one more unknown, and the run would go on.
+    solver.set(rlimit=MAX_STEPS, max_memory=MAX_MEGABYTES, ctrl_c=False)
     for formula in formulas:
         z3.Z3_solver_assert(solver.ctx.ref(), solver.solver, formula.as_ast())
     answer = solver.check()
     if answer == z3.unknown:
-        raise Undecided(f"the solver gave up: {solver.reason_unknown()}")
+        raise Undecided(f"the solver reached its limit ({solver.reason_unknown()})")
     return solver.model() if answer == z3.sat else None
+
+
+def is_plainly_true(claim: Expr) -> bool:
+    return bool(z3.is_true(z3.simplify(claim, max_memory=MAX_MEGABYTES)))
 
 
 def countermodel(logic: Logic, hypotheses: Sequence[Expr], goal: Expr) -> Any:

@@ -1,6 +1,5 @@
 """The obligations of a rule on tensors: in each case the dtype, the shape and every element stay, and nothing fails."""
 
-import operator
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -15,11 +14,8 @@ from rewriter.proofs.logic import FALSE, TRUE, Expr, all_of
 from rewriter.proofs.scalars import MACHINE, Inexpressible
 from rewriter.proofs.tensors import MEANINGS, SPECIALS, IllTyped, Tensor, Tensors, Word, elementwise_names
 from rewriter.verify.rules.cases import Case, cases, describe, in_table, is_table, roles_of
-from rewriter.verify.rules.clauses import Clause, Form, Pattern, Variable, read_schema
-from rewriter.verify.rules.solving import Verdict, countermodel, model_of
-
-ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+from rewriter.verify.rules.clauses import ARITHMETIC, COMPARISONS, Clause, Form, Pattern, Variable, read_schema
+from rewriter.verify.rules.solving import Verdict, countermodel, is_plainly_true, model_of
 
 # Up to here it is as quick to take the cases one by one.
 _FEW_CASES = 13
@@ -74,10 +70,11 @@ class _Prover:
             return False
 
     def is_uniform(self, case: Case) -> bool:
-        """Whether cases differ in their words alone, and no element is read for a failure."""
-        self._left(case, False)
-        can_fail = any(x in OPS and OPS[str(x)].can_fail for form in self.clause.forms() for x in form.arguments)
-        return not can_fail and all(isinstance(word, str) for word in case.values())
+        """Whether cases differ only in which operations they apply: not in what a number may be, or in what fails."""
+        forms = list(self.clause.forms())
+        can_fail = any(x in OPS and OPS[str(x)].can_fail for form in forms for x in form.arguments)
+        any_number = any(form.head == "Number" and not isinstance(form.arguments[1], int) for form in forms)
+        return not can_fail and not any_number and set(case) <= set(choices_for(self.clause))
 
     def satisfiable(self, case: Case) -> bool:
         hypotheses = [self._left(case, False), *(self.values[x].works for x in self._rewritten())]
@@ -86,7 +83,7 @@ class _Prover:
 
     def refute(self, case: Case, opaque: bool = False, elements: bool = True) -> Verdict | None:
         premises = self._left(case, opaque)
-        self.t.on_left = False
+        self.t.on_left, self.matched = False, set(self.values)
         for conclusion in self.clause.conclusions:
             for complaint, given, goal in self._goals(conclusion, elements):
                 model = self._countermodel(all_of(premises, given), goal, about_elements="element" in complaint)
@@ -98,8 +95,8 @@ class _Prover:
 
     def _rewritten(self) -> Iterator[Pattern]:
         for conclusion in self.clause.conclusions:
-            if conclusion.head == "=" and isinstance(self._value(conclusion.arguments[0]), Tensor):
-                yield conclusion.arguments[0]
+            sides = [side for side in conclusion.arguments if isinstance(self.values.get(side), Tensor)]
+            yield from sides[: conclusion.head == "="]
 
     def _left(self, case: Case, opaque: bool) -> Expr:
         self.case, self.values = case, dict[Pattern, Any]()
@@ -124,7 +121,7 @@ class _Prover:
         return TRUE if isinstance(a, Tensor | Permutation) else a != b
 
     def _sides(self, first: Pattern, second: Pattern) -> list[Any]:
-        role = next((self.roles[side][0] for side in (first, second) if side in self.roles), "")  # type: ignore[index]
+        role = next((self.roles[side][0] for side in (first, second) if side in self.roles), "")
         return [self._value(side, role) for side in (first, second)]
 
     def _equation(self, first: Pattern, second: Pattern) -> Any:
@@ -149,8 +146,14 @@ class _Prover:
             elif conclusion.head != "=":
                 right = self._value(conclusion)
             else:
-                left = self._value(conclusion.arguments[0])
-                right = self._value(conclusion.arguments[1])
+                # The left side is the one that was matched, whichever way round the union is written.
+                first, second = sorted(conclusion.arguments, key=lambda side: side not in self.matched)
+                left = self._value(first)
+                if isinstance(left, Tensor) and first not in self.matched:
+                    yield "a side can fail, and neither was matched", TRUE, left.works
+                right = self._value(second)
+                if isinstance(left, tuple) or isinstance(right, tuple):
+                    raise Inexpressible("it equates a struct with something else")
                 if isinstance(left, Tensor):
                     t.unify(left.dtype, right.dtype)
         except IllTyped:
@@ -158,7 +161,8 @@ class _Prover:
             return
         yield "a number on the right side is out of range", getattr(left, "works", TRUE), all_of(*t.invariants)
         if isinstance(left, Permutation):
-            yield "the axes differ", TRUE, t.same_permutation(left, right)
+            one_rank = left.length is None or right.length is None or left.length == right.length
+            yield "the axes differ", TRUE, all_of(one_rank, t.same_permutation(left, right))
         elif isinstance(left, Tensor):
             yield "the right side can fail where the left does not", left.works, right.works
             yield "the shapes differ", left.works, t.same_shape(left.shape, right.shape)
@@ -171,7 +175,7 @@ class _Prover:
 
     def _countermodel(self, given: Expr, goal: Expr, about_elements: bool) -> Any:
         key = given.get_id(), goal.get_id()
-        if goal is TRUE or (key in self.proved and not self.t.hazards) or z3.is_true(z3.simplify(goal)):
+        if goal is TRUE or (key in self.proved and not self.t.hazards) or is_plainly_true(goal):
             return None
         hypotheses = [given, *self.t.hazard_facts()]
         hypotheses += self.t.case_facts if about_elements or self.t.hazards else []
@@ -201,7 +205,7 @@ class _Prover:
         if isinstance(pattern, int | str):
             return self._literal(pattern, role)
         if pattern in self.case:
-            word = self._literal(self.case[pattern], role)  # type: ignore[index]
+            word = self._literal(self.case[pattern], role)
             if isinstance(word, str):
                 word = Word(word)
                 word.origin = str(pattern)

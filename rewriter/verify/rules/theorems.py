@@ -17,7 +17,7 @@ from rewriter.proofs.tables import TABLES
 from rewriter.verify.rules.cases import cases
 from rewriter.verify.rules.clauses import Clause, Form, Variable, clause_of, forms, read_schema, substitute
 from rewriter.verify.rules.prover import guarded
-from rewriter.verify.rules.solving import Verdict, model_of
+from rewriter.verify.rules.solving import Verdict, is_plainly_true, model_of
 from rewriter.verify.rules.tensor_proofs import prove_tensor_rule
 
 _NUMBERS = [name for name, dtype in DTYPES.items() if dtype.kind in "iuf"]
@@ -92,4 +92,4 @@ def _prove_counting() -> Verdict:
 def _is_valid(claim: Expr) -> bool:
     if isinstance(claim, bool):
         return claim
-    return z3.is_true(z3.simplify(claim)) or model_of([z3.Not(claim)], bits=True) is None
+    return is_plainly_true(claim) or model_of([z3.Not(claim)], bits=True) is None

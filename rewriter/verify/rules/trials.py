@@ -74,14 +74,16 @@ def compile_and_compare(
     return canonical.statistics.rule_counts, difference(program.type_signature.result, wanted, run(canonical.term))
 
 
-def counterexample(rule: Rule, hints: Mapping[str, Any], programs: int = 40) -> str | None:
+def counterexample(rule: Rule, hints: Mapping[str, Any], programs: int = 40, effort: int = 20) -> str | None:
     """Real values on which the rule is wrong, if a short search finds some. It starts from the solver's `hints`."""
     clause = clause_of(rule)
     if not has_instances(clause):
         return _miscompiled(rule, programs) if programs else None
     words = {name: hint for name, hint in hints.items() if isinstance(hint, str)}
-    for given, tries in ((hints, 10), (words, 60), ({}, 200)):
-        if found := _search(instances(clause, given), disagreement, tries):
+    # The smallest tensors come first, as they read best.
+    stages = [(hints, 0, 1), (words, 1, 2), (words, 2, 3)] if hints else []
+    for given, max_rank, share in (*stages, ({}, 3, 6)):
+        if found := _search(instances(clause, given, max_rank), disagreement, share * effort):
             return found
     return None
 
@@ -128,8 +130,11 @@ def _search(examples: st.SearchStrategy[_Example], wrong: Callable[[_Example], s
         phases=[Phase.generate],
         derandomize=True,
         database=None,
+        deadline=None,
         suppress_health_check=list(HealthCheck),
     )
+    if examples.is_empty:
+        return None
     with contextlib.suppress(NoSuchExample, Unsatisfiable):
         return wrong(find(examples, lambda example: wrong(example) is not None, settings=quick))
     return None

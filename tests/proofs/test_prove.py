@@ -1,0 +1,194 @@
+"""`rewriter prove` proves all that ships, and says why it does not prove anything else."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import rewriter as rw
+from rewriter.compiler.rulebook import RuleError, read_rules, shipped_rules
+from rewriter.proofs import aggregation, source, tensors
+from rewriter.verify import commands
+from rewriter.verify.rules import solving, theorems
+from rewriter.verify.rules.clauses import read_schema
+from rewriter.verify.rules.prover import prove_rule
+
+GUIDE = Path(__file__).resolve().parents[2] / "docs" / "rules.md"
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(text):
+        path = tmp_path / "mine.egg"
+        path.write_text(text, encoding="utf-8")
+        return path
+
+    return write
+
+
+def test_everything_that_ships_is_proved(capsys):
+    status, printed = commands.prove([]), capsys.readouterr().out
+    assert status == 0, printed
+    assert re.search(rf"^proved: {len(shipped_rules())} rules and \d+ theorems$", printed, re.MULTILINE)
+    assert "the aggregation theorem: proved" in printed
+    assert "sum-floats: proved over the reals" in printed
+    assert "take-minimum: proved to the bit" in printed
+
+
+def test_all_that_the_schema_declares_has_a_meaning():
+    meant = {*tensors.MEANINGS, *source.MEANINGS, *read_schema().tables}
+    assert {name for name in read_schema().columns if name not in meant and not name.endswith("Named")} == set()
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ('(rewrite (Binary "multiply" d x (Number d 0)) (Number d 0) :when ((Float d)))', "with x = "),
+        (
+            '(rewrite (Binary "multiply" d x (Number d 0)) (BroadcastTo s (Number d 0))'
+            " :when ((Float d) (Shaped x s)))",
+            r"is (-0.0|nan), but",
+        ),
+        ('(rewrite (Binary "add" d x (Number d 0)) x)', r"x = -0.0 .* is 0.0, but x is -0.0"),
+        ('(rewrite (Binary "subtract" d (Binary "add" d x y) y) x :when ((Float d)))', "with x = .*, y = "),
+        # Right for each element, but y may supply the shape.
+        ('(rewrite (Binary "subtract" d (Binary "add" d x y) y) x :when ((Integer d)))', r"int8\["),
+        ('(rewrite (Binary "equal" "int8" x (Number "int8" 1)) x)', r"but x is .*\(int8"),
+        # Right for each element, but a negative exponent fails.
+        ('(rewrite (Binary "multiply" "int8" (Binary "subtract" "int8" x x) x) '
+         '(Binary "multiply" "int8" (Binary "power" "int8" x x) (Number "int8" 0)))', "fails: "),
+        ("(rewrite (Transpose a (Transpose b x)) (Transpose (Then a b) x))", "transpose"),
+        ("(rewrite (Slice a i j (Slice a k l x)) (Slice a i j x))", "slice"),
+        ("(rewrite (Reshape s (Transpose a x)) (Reshape s x))", "reshape"),
+        ("(rule ((= v (Binary name d x y)) (Shaped x s)) ((Shaped v s)))", "ill-typed"),
+        ("(rewrite (First (Pair a b)) b)", "with a = "),
+        (
+            "(rule ((= frame (Enter outer l x)) (= other (Enter elsewhere l y)) (SourceCaptured l node))"
+            "      ((union (At frame node) (At elsewhere node))))",
+            "the rule miscompiles",
+        ),
+    ],
+)  # fmt: skip
+def test_a_wrong_rule_gets_a_counterexample(text, shown, file, capsys):
+    assert commands.prove([file(f"; Wrong.\n{text}")]) == 1
+    printed = capsys.readouterr().out
+    assert "mine.egg:2: refuted" in printed
+    assert re.search(f"counterexample: .*{shown}", printed), printed
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [
+        ("(rule ((= f (Enter o l x)) (SourcePair l n a b)) ((union (At f n) (Pair (At o a) (At f b)))))", "refuted"),
+        ("(rule ((= v (Input n))) ((Known v)))", "refuted"),
+        ("(rule ((= v (Fold u x z a m))) ((Known v)))", "refuted"),
+        ('(rewrite (Cross "down" t x) x)', "refuted"),
+        ("(rewrite (Place (Member x)) x)", "refuted"),
+        # The base holds, and so does accumulating. Merging does not.
+        ("(rewrite (Fold u x z a m) (Fold u x z a a))", "refuted"),
+        ('(rule ((= v (Unary "negative" d x))) ((Float d)))', "refuted"),
+        ('(rewrite (Number "uint8" 255) (Number "uint8" -1))', "refuted"),
+        ('(rewrite (Binary name d x (Number d n)) (Binary name d x (Number d (* n n))))', "refuted"),
+        # A union is symmetric, so the failing side cannot hide by coming first.
+        ('(rule ((= v (Reshape s x))) ((union (Reshape s (Reshape "[5]" x)) v)))', "refuted"),
+        ('(rewrite (Binary "add" d x y) x :when ((Float d) (Integer d)))', "vacuous"),
+        ('(rewrite (Unary "sqrt" "int8" x) x)', "vacuous"),
+        ("(rewrite (Slice a i j x) x :when ((< j i)))", "vacuous"),
+        ("(rewrite (First (Nothing)) (Input 0))", "vacuous"),
+        ("(rewrite (ValueNamed n) (Nothing))", "inexpressible"),
+        ('(rewrite (Number d n) (Number d (log2 n)))', "inexpressible"),
+        ("(rule ((SourcePair l n a b)) ((SourcePair l n a b)))", "inexpressible"),
+        ("(rewrite (First 3) (Nothing))", "ill-sorted"),
+        ("(rewrite (First x) y)", "ill-sorted"),
+        ('(rewrite (Unary name d (Transpose a x)) (Transpose a (Unary name d x)))', "proved"),
+        ('(rewrite (Unary name d (Concatenate a x y)) (Concatenate a (Unary name d x) (Unary name d y)))', "proved"),
+        ('(rewrite (Other "squeeze" a (Other "expand_dims" a x)) x)', "proved"),
+        ('(rule ((= v (Unary name d x)) (Shaped x s)) ((Shaped v s)))', "proved"),
+        ('(rewrite (Primitive "cond" s (Pair _ (Pair f f))) (Apply f (Nothing)))', "proved"),
+        ('(rewrite (Binary "add" "int8" (Number "int8" m) (Number "int8" n)) (Number "int8" (+ m n)) '
+         ":when ((< (+ m n) 128) (>= (+ m n) -128)))", "proved"),
+    ],
+)  # fmt: skip
+def test_verdicts(text, status, file):
+    (rule,) = read_rules([file(text)])
+    verdict = prove_rule(rule)
+    assert verdict.status == status, verdict.detail
+
+
+def test_a_solver_that_gives_up_proves_nothing(file, monkeypatch, capsys):
+    monkeypatch.setattr(solving, "MAX_STEPS", 10)
+    assert commands.prove([file('(rewrite (Binary "multiply" "float32" x (Number "float32" 1)) x)')]) == 1
+    assert "mine.egg:1: unknown" in capsys.readouterr().out
+
+
+def test_a_file_with_no_rule_is_an_error(file):
+    with pytest.raises(RuleError, match="no rule"):
+        commands.prove([file("; Nothing yet.")])
+
+
+def test_names_that_double_are_refused_quickly(file):
+    doubling = " ".join(f"(let v{n + 1} (Pair v{n} v{n}))" for n in range(60))
+    (rule,) = read_rules([file(f"(rule ((= v0 (Nothing))) ({doubling} (Open v60)))")])
+    assert prove_rule(rule).status == "inexpressible"
+
+
+@pytest.mark.parametrize(
+    ("table", "row"),
+    [
+        ("Float", ("int8",)),
+        ("Bits", ("int8", 16)),
+        ("Lossless", ("int16", "float16")),
+        ("Lossless", ("int8", "uint8")),
+        ("Commutes", ("maximum",)),
+        ("Idempotent", ("add",)),
+        ("Rounding", ("negative",)),
+    ],
+)
+def test_a_false_fact_is_refuted(table, row):
+    assert theorems.prove_table(table, [row]).status == "refuted"
+
+
+@pytest.mark.parametrize("law", aggregation.theorem()[0])
+def test_the_aggregation_theorem_needs_each_law(law):
+    assert theorems.prove_aggregation(without=law).status == "refuted"
+
+
+@pytest.mark.parametrize(
+    ("name", "zero", "law"),
+    [
+        ("add", "(Number d 1)", "identity"),
+        ("subtract", "(Number d 0)", "identity"),
+        ("maximum", '(Special d "lowest")', ""),
+    ],
+)
+def test_a_lawless_built_in_is_refuted(name, zero, law, file):
+    (rule,) = read_rules([file(f'(rewrite (Leafwise "sum" (Tensor d s) t x y) (Total "{name}" d s x {zero}))')])
+    verdict = theorems.prove_laws(rule)
+    assert verdict.status == "refuted"
+    assert law in verdict.detail
+
+
+def test_the_listing_shows_comment_status_and_text(file, capsys):
+    right, wrong = '(rewrite (First (Pair a b)) a :name "keep")', '(rewrite (First (Pair a b)) b :name "lose")'
+    assert commands.list_rules([file(f"; Why it pays.\n{right}\n{wrong}")]) == 0
+    printed = capsys.readouterr().out
+    assert f"keep: proved for all values\n    Why it pays.\n    {right}\n" in printed
+    assert "lose: refuted" in printed
+
+
+def test_the_guide_goes_from_an_idea_to_a_proved_rule(tmp_path, monkeypatch, capsys):
+    """Each version of the rule prints what the guide shows, and the last one fires."""
+    monkeypatch.chdir(tmp_path)
+    steps = re.findall(
+        r"```lisp\n(.*?)```.*?```console\n\$ rewriter prove mine.egg\n(.*?)```", GUIDE.read_text("utf-8"), re.S
+    )
+    statuses = []
+    for text, shown in steps:
+        Path("mine.egg").write_text(text, encoding="utf-8")
+        statuses.append(commands.prove(["mine.egg"]))
+        # Which values refute a rule is up to the solver.
+        printed, shown = (re.sub("counterexample: .*", "", each) for each in (capsys.readouterr().out, shown))
+        assert printed == shown
+    assert statuses == [1, 0]
+    program = rw.parse("(x:int32[3] -> negative(invert(x)))")
+    assert "add(x,1)" in str(rw.compile(program, rw.Config(rules=["mine.egg"])))
