@@ -36,7 +36,9 @@ class PolymorphicComputation(Polymorphic):
         self.__doc__ = function.__doc__
         self._computations: dict[int, Computation] = {}
 
-    def __call__(self, /, *args: Any, num_clients: int | None = None, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_own = "num_clients" in signature_of(self.function).parameters
+        num_clients = None if is_own else kwargs.pop("num_clients", None)
         argument, by_field = self.argument(args, kwargs)
         parameter, weak = (None, []) if by_field and argument is None else parameter_for(argument)
         traced = self.at(parameter, by_field, weak)
@@ -44,7 +46,7 @@ class PolymorphicComputation(Polymorphic):
         if not traced.term.free:
             self._computations[id(traced)] = computation
         arguments = () if parameter is None else (argument,)
-        return computation(*arguments, num_clients=num_clients)
+        return computation(*arguments, **({} if num_clients is None else {"num_clients": num_clients}))
 
     @property
     def type_signature(self) -> NoReturn:
@@ -57,7 +59,7 @@ class PolymorphicComputation(Polymorphic):
 class _Closure(Computation):
     """A computation that uses values of the trace around it, and so can be called only there."""
 
-    def __call__(self, /, *args: Any, num_clients: int | None = None, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return call(self, args, kwargs)
 
 

@@ -46,6 +46,8 @@ def _recorded(build: Callable[_Operands, Any]) -> Callable[_Operands, Any]:
                 error.args = (f"{name}: {error}",)
             if re.fullmatch(r".* of known shape, but is .*\?.*", str(error)):
                 error.args = (f"{error}; state it with .reshape, or give np.bincount a minlength",)
+            elif re.fullmatch(r".* of known shape, but is .*", str(error)):
+                error.args = (f"{error}; convert it with .astype, in a federated_map",)
             raise
         return to_python(result) if isinstance(result, Typed) else result
 

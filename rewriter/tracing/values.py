@@ -78,7 +78,8 @@ class Value:
             chosen = StructType(list(struct.items())[key], None if any(struct.names) else struct.container)
             return pack(chosen, [self[i] for i in range(len(struct))[key]])
         if not isinstance(key, str | int | np.integer):
-            raise TypeError(f"a field of {self.type_signature} is chosen by a name or an int, not by {key!r}")
+            advice = "; a loop over a placed struct gives its values, so loop over .keys()" * isinstance(key, Value)
+            raise TypeError(f"a field of {self.type_signature} is chosen by a name or an int, not by {key!r}{advice}")
         if not isinstance(key, str) and not -len(struct) <= key < len(struct):
             raise IndexError(f"{self.type_signature} has no field at index {key}")
         return to_python(select(to_typed(self), struct.index(key) if isinstance(key, str) else int(key) % len(struct)))
@@ -89,8 +90,10 @@ class Value:
         struct = struct_in(self.type_signature)
         if struct and name in struct.names:
             return self[name]
-        if struct and name in ("keys", "values", "items") and None not in struct.names:
+        if struct and name in ("keys", "values", "items", "get") and None not in struct.names:
             return getattr(dict(zip(struct.names, self)), name)
+        if struct and name in ("_asdict", "_replace") and hasattr(struct.container, name):
+            return getattr(pack(struct, self), name)
         raise TracedAttributeError(
             self._complaint(f"give .{name}") if not struct else f"{self.type_signature} has no field named {name!r}"
         )

@@ -167,3 +167,16 @@ def test_joined_files_may_each_have_a_byte_order_mark(tmp_path, header):
     (tmp_path / "joined.csv").write_bytes(f"{header}\na,1\n".encode("utf-8-sig") * 2)
     (client,) = rw.clients_from_table(tmp_path / "joined.csv", "id")
     assert client["x"].tolist() == [1, 1]
+
+
+def test_a_long_file_whose_cells_seldom_repeat(tmp_path):
+    lines = ["id,x", *[f"c{row % 11_000},{row % 11_000}" for row in range(12_000)]]
+    lines[5_000:5_000] = ["", "id,x"]
+    path = tmp_path / "long.csv"
+    path.write_text("\n".join(lines))
+    clients = rw.clients_from_table(path, "id")
+    assert [client["x"].tolist() for client in clients] == [[i] * (2 if i < 1_000 else 1) for i in range(11_000)]
+    for last, problem in [("c0,many", "row 12004, column 'x'"), ('c0,"1', "row 12004 cannot be read")]:
+        path.write_text("\n".join([*lines, last]))
+        with pytest.raises(ValueError, match=problem):
+            rw.clients_from_table(path, "id", {"x": np.int32})

@@ -240,3 +240,20 @@ def test_a_computation_keeps_its_functions_name():
     assert rw.local_computation(double, np.int32).__name__ == rw.local_computation(double).__name__ == "double"
     with pytest.raises(AttributeError, match="not given its parameters' types"):
         _ = rw.local_computation(double).type_signature
+
+
+def test_a_function_with_no_types_may_have_its_own_num_clients():
+    share = rw.local_computation(lambda x, num_clients=1: x / num_clients)
+    assert share(6.0, num_clients=3) == 2
+
+
+def test_a_placed_struct_answers_as_its_container_does():
+    state = collections.namedtuple("State", "old new")
+
+    @rw.federated_computation(rw.FederatedType(state(np.int32, np.int32), rw.SERVER))
+    def advance(x):
+        with pytest.raises(TypeError, match=r"loop over \.keys"):
+            [x[name] for name in x]
+        return x._replace(old=x.new), x._asdict(), x.get("none", 0)
+
+    assert advance((1, 2)) == (state(2, 2), {"old": 1, "new": 2}, 0)

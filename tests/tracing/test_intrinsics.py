@@ -183,3 +183,9 @@ def test_counts_are_summed_at_their_minlength():
 def test_counts_with_no_minlength_have_no_shape_to_sum_at():
     with pytest.raises(TypeError, match=r"give np\.bincount a minlength"):
         rw.federated_computation(lambda labels: rw.federated_sum(rw.federated_map(np.bincount, labels)), LABELS)
+
+
+@pytest.mark.parametrize(("combine", "dtype"), [(rw.federated_sum, np.bool_), (rw.federated_mean, np.int32)])
+def test_a_wrong_dtype_is_answered_with_astype(combine, dtype):
+    with pytest.raises(TypeError, match=r"convert it with \.astype"):
+        rw.federated_computation(combine, rw.FederatedType(dtype, rw.CLIENTS))

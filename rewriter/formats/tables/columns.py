@@ -11,7 +11,7 @@ from rewriter.ops import Array
 
 @dataclass(frozen=True)
 class TextColumn:
-    """Row `i` holds `texts[codes[i]]`, so each distinct text is read once. None is a null.
+    """Row `i` holds `texts[codes[i]]`, so a text that repeats need be read only once. None is a null.
 
     `separator` is that of the CSV file, if the column comes from one.
     """

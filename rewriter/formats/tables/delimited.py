@@ -10,20 +10,23 @@ import zipfile
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import IO, Any
 
 import numpy as np
 
 from rewriter.formats.encodings import read_text
-from rewriter.formats.tables.columns import Column, Table, TextColumn, find_columns, loosely
+from rewriter.formats.tables.columns import Table, TextColumn, find_columns, loosely
 from rewriter.language.limits import LimitError
 
 MAX_LINE_LENGTH = 2**24
 
 _SEPARATORS = ",;\t|"
+_BLANKS = " \t\xa0\x1a"
 _LINES_ABOVE_HEADER = 100
 _ROWS_AT_ONCE = 512
+_MANY_TEXTS = 10_000
 _NOT_CSV = "it is not a CSV or Parquet file; export a workbook as CSV"
 
 
@@ -86,32 +89,63 @@ def _read(lines: Iterator[str], client_column: str, wanted: Sequence[str] | None
         raise ValueError("it is empty, with not even a row of column names")
     skipped, separator = _find_header(top, [client_column, *(wanted or ())])
     records = _records(itertools.chain(top[skipped:], lines), separator)
-    numbered = _numbered(records, skipped + 1)
-    header = next(numbered)[1]
+    batches = _batches(records, skipped + 1)
+    (header,) = next(batches)[1]
     positions = find_columns([name.strip() for name in header], client_column, wanted)
-    # Each new text takes the next code.
-    texts: dict[str, dict[str, int]] = {name: defaultdict(itertools.count().__next__) for name in positions}
-    codes = {name: array("q") for name in positions}
+    coders = {name: _Coder() for name in positions}
     rows = array("q")
-    data = _data_rows(numbered, header)
-    while batch := list(itertools.islice(data, _ROWS_AT_ONCE)):
-        rows.extend([row for row, _ in batch])
+    for numbers, batch in batches:
+        if not _is_all_data(batch, header, positions[client_column]):
+            kept = dict(_data_rows(zip(numbers, batch), header))
+            numbers, batch = list(kept), list(kept.values())
+        rows.extend(numbers)
         for name, position in positions.items():
-            known = texts[name]
-            codes[name].extend([known[cells[position]] for _, cells in batch])
-    columns: dict[str, Column] = {
-        name: TextColumn(list(texts[name]), np.asarray(codes[name]), separator) for name in positions
-    }
-    return Table(columns, np.asarray(rows))
+            coders[name].extend(map(itemgetter(position), batch))
+    return Table({name: coder.column(separator) for name, coder in coders.items()}, np.asarray(rows))
 
 
-def _numbered(records: Iterator[list[str]], first: int) -> Iterator[tuple[int, list[str]]]:
-    row = first - 1
-    try:
-        for row, cells in enumerate(records, first):
-            yield row, cells
-    except csv.Error as error:
-        raise ValueError(f"row {row + 1} cannot be read ({error}); check its quotes") from None
+class _Coder:
+    """Gives each new text the next code, until it is plain that texts seldom repeat. Then it just keeps them."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, int] = defaultdict(itertools.count().__next__)
+        self._codes = array("q")
+        self._rest: list[str] = []
+
+    def extend(self, cells: Iterable[str]) -> None:
+        if len(self._known) > max(_MANY_TEXTS, 0.9 * len(self._codes)):
+            self._rest.extend(cells)
+        else:
+            self._codes.extend(map(self._known.__getitem__, cells))
+
+    def column(self, separator: str) -> TextColumn:
+        texts = [*self._known, *self._rest]
+        codes = np.concatenate([np.asarray(self._codes), np.arange(len(self._known), len(texts))])
+        return TextColumn(texts, codes, separator)
+
+
+def _batches(records: Iterator[list[str]], row: int) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
+    """Rows with their numbers, which start at `row`: first the header alone, then many at a time."""
+    for size in itertools.chain([1], itertools.repeat(_ROWS_AT_ONCE)):
+        batch: list[list[str]] = []
+        try:
+            batch.extend(itertools.islice(records, size))
+        except csv.Error as error:
+            raise ValueError(f"row {row + len(batch)} cannot be read ({error}); check its quotes") from None
+        if not batch:
+            return
+        yield range(row, row + len(batch)), batch
+        row += len(batch)
+
+
+def _is_all_data(batch: list[list[str]], header: list[str], client: int) -> bool:
+    """A short cut, where `_data_rows` would surely keep every row."""
+    return (
+        len(header) > 1
+        and set(map(len, batch)) == {len(header)}
+        and header[-1] not in map(itemgetter(-1), batch)
+        and all(map(str.strip, map(itemgetter(client), batch), itertools.repeat(_BLANKS)))
+    )
 
 
 def _data_rows(numbered: Iterator[tuple[int, list[str]]], header: list[str]) -> Iterator[tuple[int, list[str]]]:
@@ -121,8 +155,8 @@ def _data_rows(numbered: Iterator[tuple[int, list[str]]], header: list[str]) -> 
     # A joined file keeps its byte order mark, which hides a quote that follows it.
     headers = [[spelling, *header[1:]] for spelling in (first, f"\ufeff{first}", f'\ufeff"{first}"')]
     for row, cells in numbered:
-        filled = "".join(cells).strip(" \t\xa0\x1a")
-        if not filled or cells in headers or filled == "```":
+        filled = "".join(cells).strip(_BLANKS)
+        if not filled or cells in headers or (filled == "```" and len(cells) == 1):
             continue
         if len(cells) < named or (len(cells) > len(header) and any(map(str.strip, cells[len(header) :]))):
             count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
