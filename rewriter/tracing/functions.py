@@ -46,10 +46,11 @@ def trace(
     by_field: bool = False,
     weak: Iterable[bool] = (),
     finish: Callable[[Any], Typed] = to_typed,
+    role: str = "",
 ) -> Typed:
     """The lambda that a Python function stands for. `finish` makes the body from what the function returned.
 
-    `by_field` is as in `spread`, and `weak` as in `to_python`.
+    `by_field` is as in `spread`, and `weak` as in `to_python`. `role` names the operand that the function is.
     """
     if isinstance(function, Polymorphic):
         function = function.function
@@ -64,7 +65,7 @@ def trace(
             )
         keywords = spread(function, signature, parameter, by_field)
     except TypeError as error:
-        raise at_caller(error) from None
+        raise at_caller(TypeError(f"`{role}`: {error}") if role else error) from None
     name = "arg" if keywords is not None else next(iter(positional_names(signature)), "arg")
 
     def run() -> Typed:
@@ -135,7 +136,7 @@ def as_function(
     if isinstance(function, Polymorphic):
         return function.at(parameter, by_field, weak)
     if not isinstance(function, Program | Value):
-        return sealed(trace(function, parameter, by_field=by_field, weak=weak))
+        return sealed(trace(function, parameter, by_field=by_field, weak=weak, role=name))
     given = to_typed(function)
     if FunctionType(parameter, given.type.parts[-1]).is_assignable_from(given.type):
         return given

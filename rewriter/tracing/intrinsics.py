@@ -173,7 +173,7 @@ def sequence_reduce(value: Any, zero: Any, op: Any) -> Any:
         if to_typed(zero).type.has_placement:
             return federated_map(lambda sequence, start: sequence_reduce(sequence, start, op), (value, zero))
         return federated_map(lambda sequence: sequence_reduce(sequence, zero, op), value)
-    sequence, state = to_typed(value), State("zero", zero, declared_state(op))
+    sequence, state = to_typed(value), State("zero", zero, declared_state(op, names=("op",)))
     step = state.settle(lambda: state.step("op", op, sequence.type.parts[0]))
     return state.to_python(intrinsic("sequence_reduce", sequence, state.start(), step))
 

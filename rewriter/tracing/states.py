@@ -1,7 +1,8 @@
 """The type of the state of a fold or a loop, found by retracing its steps until the type settles."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,13 @@ from rewriter.tracing.values import Typed, Value, parameter_for, to_python, to_t
 _Traced = TypeVar("_Traced")
 
 
+class Declared(NamedTuple):
+    """The type of a state, and the name of the step that says so."""
+
+    type: Type
+    step: str
+
+
 class State:
     """A state that starts as `start`. A Python scalar takes the dtype that it meets, and a dimension that changes
     becomes unknown. Each change widens the type, so there are only so many.
@@ -23,13 +31,14 @@ class State:
     then it is 32 bits wide, as in TFF.
     """
 
-    def __init__(self, name: str, start: Any, declared: Type | None = None, *, sent: bool = False) -> None:
+    def __init__(self, name: str, start: Any, declared: Declared | None = None, *, sent: bool = False) -> None:
         self._name, self._start, self._sent = name, start, sent
+        self._origin = f"in `{name}`" if declared is None else f"`{declared.step}` takes it"
         if declared is None:
             self.type, self.weak = parameter_for(start)
             self.type = to_typed(start).type if sent else self.type
         else:
-            self.type, self.weak = declared, [False] * len(leaves(declared))
+            self.type, self.weak = declared.type, [False] * len(leaves(declared.type))
         if not self.type.is_local_data:
             raise mismatch(name, "data with no placement", start)
         self._began_weak = list(self.weak)
@@ -58,7 +67,8 @@ class State:
             if self.type.is_assignable_from(given.type.parts[-1]):
                 return given
         result = f"{name}'s result"
-        return sealed(trace(function, pair, by_field=True, weak=weak, finish=lambda x: self.widened_by(result, x)))
+        finish = partial(self.widened_by, result)
+        return sealed(trace(function, pair, by_field=True, weak=weak, finish=finish, role=name))
 
     def to_python(self, typed: Typed) -> Any:
         return to_python(typed, self.weak)
@@ -87,15 +97,15 @@ class State:
                 self.weak[position] = False
                 return given
         if (both := join(held, given)) is None:
-            raise mismatch(name, f"{held} as in `{self._name}`", value)
+            raise mismatch(name, f"{held} as {self._origin}", value)
         return both
 
 
-def declared_state(*steps: Any) -> Type | None:
+def declared_state(*steps: Any, names: tuple[str, ...] = ("accumulate", "merge")) -> Declared | None:
     """The state of the first step that has a type already: the first of the pair that it takes."""
-    for step in steps:
+    for name, step in zip(names, steps, strict=True):
         if isinstance(step, Program | Value) and isinstance(step.type_signature, FunctionType):
             pair = step.type_signature.parameter
             if isinstance(pair, StructType) and len(pair) == 2:
-                return pair[0]
+                return Declared(pair[0], name)
     return None

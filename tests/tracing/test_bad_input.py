@@ -41,6 +41,7 @@ def refused(decorator, function, types, *phrases):
         (lambda x: math.sqrt(x[0]), "math module"),
         (lambda x: {x[0]: 1}, "key of a dict"),
         (lambda x: 1 in x, "np.isin"),
+        (lambda x: x.__setitem__(0, np.ones(2)), "float32[2] cannot be assigned to a part that is float32"),
         (lambda x: np.zeros(2).__setitem__(0, x[0]), "np.stack"),
         (lambda x: np.zeros(2).__iadd__(x), "total = total + x"),
         (lambda x: np.add.at(np.zeros(2), 0, x[0]), "np.zeros(n, like=x)"),
@@ -255,3 +256,18 @@ def test_a_value_that_holds_itself_is_refused():
     loop.append(loop)
     with pytest.raises(rw.LimitError, match="nested"):
         rw.local_computation(lambda: loop)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"merge": rw.local_computation(np.add, np.int32, np.int32)}, "must be int32 as `merge` takes it"),
+        ({"accumulate": lambda a, b, c: a}, "`accumulate`: <lambda>(a, b, c) cannot be called"),
+        ({"report": lambda a, b: a}, "`report`: <lambda>(a, b) cannot be called"),
+    ],
+)
+def test_the_operand_at_fault_is_named(wrong, message):
+    operands = {"zero": 0, "accumulate": np.add, "merge": np.add, "report": abs} | wrong
+    with pytest.raises(TypeError) as caught:
+        rw.federated_computation(lambda x: rw.federated_aggregate(x, **operands), rw.FederatedType(F32, rw.CLIENTS))
+    assert message in str(caught.value)
