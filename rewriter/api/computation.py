@@ -1,7 +1,7 @@
 """Computations: programs that can be called."""
 
 import threading
-from typing import Any
+from typing import Any, TypeVar
 
 from rewriter import runtime, tracing
 from rewriter.compiler.canonical import Canonical, canonical_form
@@ -9,6 +9,8 @@ from rewriter.compiler.config import Config
 from rewriter.language.program import Program
 from rewriter.language.terms import Term
 from rewriter.runtime.topology import Topology
+
+_Value = TypeVar("_Value")
 
 _first_call = threading.RLock()
 
@@ -19,6 +21,7 @@ class Computation(Program):
     _executable: runtime.Executable | None = None
 
     def __call__(self, /, *args: Any, num_clients: int | None = None, **kwargs: Any) -> Any:
+        num_clients = _setting(self, "num_clients", num_clients, kwargs)
         if tracing.is_traced_call(args, kwargs):
             return tracing.call(self, args, kwargs)
         if any(part.has_function for part in self.type_signature.parts):
@@ -26,11 +29,11 @@ class Computation(Program):
             return runtime.interpret(self, args, kwargs, num_clients=num_clients)
         if self._executable is None:
             with _first_call:
-                self._executable = self._executable or runtime.Executable(self._canonical(), self)
+                self._executable = self._executable or runtime.Executable(self._canonical())
         return self._executable.run(args, kwargs, num_clients=num_clients)
 
     def _canonical(self) -> Program:
-        return Program(canonical_form(self.term, Config()).term, self.type_signature, self.name)
+        return Program(canonical_form(self.term, Config()).term, self.type_signature, self.name, self.parameter_name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_executable"}
@@ -57,7 +60,10 @@ def interpret(
     comp: Program | Term, /, *args: Any, topology: Topology | None = None, num_clients: int | None = None, **kwargs: Any
 ) -> Any:
     """Runs `comp` as it stands, one client at a time. This is the definition of what it means."""
-    return runtime.interpret(to_computation(comp), args, kwargs, num_clients=num_clients, topology=topology)
+    program = to_computation(comp)
+    topology = _setting(program, "topology", topology, kwargs)
+    num_clients = _setting(program, "num_clients", num_clients, kwargs)
+    return runtime.interpret(program, args, kwargs, num_clients=num_clients, topology=topology)
 
 
 def to_computation(comp: Program | Term) -> Computation:
@@ -71,3 +77,11 @@ def to_computation(comp: Program | Term) -> Computation:
         f"a computation or a term is wanted, not {comp!r}; "
         "a Python function becomes one under federated_computation or local_computation, given its parameters' types"
     )
+
+
+def _setting(program: Program, name: str, value: _Value | None, kwargs: dict[str, Any]) -> _Value | None:
+    """A keyword of ours, unless the program has a parameter of that name: then it goes back among the arguments."""
+    if value is None or not program.has_keyword(name):
+        return value
+    kwargs[name] = value
+    return None

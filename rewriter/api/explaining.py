@@ -10,7 +10,6 @@ from rewriter.formats.plan.dataflow import Costs, measure
 from rewriter.formats.plan.page import page
 from rewriter.language.program import Program
 from rewriter.language.terms import Term
-from rewriter.runtime.arguments import parameter_name
 
 _COST_LABELS = {"down": "bytes down per client", "up": "bytes up per client"}
 
@@ -32,7 +31,7 @@ class Explanation:
     iterations: int
 
     def html(self) -> str:
-        name = parameter_name(self.source)
+        name = self.source.parameter_name
         return page(self.source, self.result, name, self._cost_rows(), self._rule_rows(), f"E-graph: {self._size()}.")
 
     def __str__(self) -> str:

@@ -12,7 +12,6 @@ from rewriter.api.data import TableClients, clients_from_table
 from rewriter.language.program import Program
 from rewriter.language.types import FederatedType, StructType, TensorType, Type
 from rewriter.runtime import Shards
-from rewriter.runtime.arguments import parameter_name
 
 _SHARDS, _MAX_SHARD_SIZE = 16, 10_000
 
@@ -72,7 +71,7 @@ def _parameters(comp: Program) -> dict[str, Type]:
     parameter = comp.type_signature.parameter
     if isinstance(parameter, StructType):
         return {name or str(index): part for index, (name, part) in enumerate(parameter.items())}
-    return {} if parameter is None else {parameter_name(comp): parameter}
+    return {} if parameter is None else {comp.parameter_name: parameter}
 
 
 def _from_json(name: str, text: str, type_: Type) -> Any:

@@ -198,7 +198,7 @@ class _Reader:
                 return _above(self.types, type_)
             case ["term", term]:
                 return _above(self.terms, term)
-            case ["computation", str(label), str() | None as parameter_name, term, type_]:
+            case ["computation", str(label), str(parameter_name), term, type_]:
                 signature = _above(self.types, type_)
                 if isinstance(signature, FunctionType):
                     return Program(_above(self.terms, term), signature, label, parameter_name)

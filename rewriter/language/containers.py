@@ -26,13 +26,22 @@ class Fields(tuple[Any, ...]):
     def keys(self) -> list[str]:
         return [name for name in self._names if name is not None]
 
+    def values(self) -> list[Any]:
+        return list(self)
+
+    def items(self) -> list[tuple[str | None, Any]]:
+        return list(zip(self._names, self))
+
+    def _asdict(self) -> dict[str | None, Any]:
+        return dict(zip(self._fields, self))
+
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str) and key not in self._names:
             raise KeyError(key)
         return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
 
     def __getattribute__(self, name: str) -> Any:
-        # A field comes before tuple's own `count` and `index`.
+        # A field comes before a method, such as `count` or `values`.
         if not name.startswith("_") and name != "keys" and name in self._names:
             return self[name]
         return super().__getattribute__(name)
@@ -55,6 +64,10 @@ def pack(struct: StructType, values: Iterable[Any]) -> Any:
         return container(fields) if container.__name__ == "OrderedDict" else fields
     if container in (tuple, list):
         return container(values)
-    return (
-        container(*values) if issubclass(container, tuple) else container(**dict(zip(map(str, struct.names), values)))
-    )
+    # The values are fields already, and a constructor might change them again.
+    if issubclass(container, tuple):
+        return tuple.__new__(container, values)
+    instance = object.__new__(container)
+    for name, value in zip(struct.names, values):
+        object.__setattr__(instance, str(name), value)
+    return instance

@@ -1,7 +1,7 @@
 """A term together with what Python callers need to know of it."""
 
-from rewriter.language.terms import Lambda, Term
-from rewriter.language.types import FunctionType
+from rewriter.language.terms import Lambda, Section, Term
+from rewriter.language.types import FunctionType, StructType
 
 
 class Program:
@@ -21,9 +21,16 @@ class Program:
         self.term = term if isinstance(term.type_signature, FunctionType) else Lambda(None, None, term)
         assert isinstance(self.term.type_signature, FunctionType)
         self.type_signature = type_signature or self.term.type_signature
-        self.name, self.parameter_name = name, parameter_name
+        function = self.term.function if isinstance(self.term, Section) else self.term
+        self.name = name
+        self.parameter_name = parameter_name or (isinstance(function, Lambda) and function.parameter_name) or "arg"
         if not self.type_signature.is_assignable_from(self.term.type_signature):
             raise TypeError(f"a term of type {self.term.type_signature} is not a {self.type_signature}")
+
+    def has_keyword(self, name: str) -> bool:
+        """Whether a caller may pass the parameter, or one of its fields, by this name."""
+        parameter = self.type_signature.parameter
+        return name == self.parameter_name or (isinstance(parameter, StructType) and name in parameter.names)
 
     def __str__(self) -> str:
         return str(self.term)

@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any
 
 from rewriter.language.program import Program
-from rewriter.language.terms import Lambda, Section
 from rewriter.language.types import FederatedType, StructType, Type
 from rewriter.runtime.conversion import Mismatch, fields_of, from_python, step, wrong
 from rewriter.runtime.sources import Shards, Stacked
@@ -18,12 +17,6 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # Takes a client value or a function as it was given, with its type and the name of its argument.
 Hook = Callable[[Any, Type, str], Any]
-
-
-def parameter_name(program: Program) -> str:
-    """What to call a program's only parameter."""
-    function = program.term.function if isinstance(program.term, Section) else program.term
-    return (function.parameter_name if isinstance(function, Lambda) else None) or "arg"
 
 
 def bind(parameter: Type | None, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], hook: Hook) -> Any:

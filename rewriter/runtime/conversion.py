@@ -101,7 +101,11 @@ def items_of(value: Any, type_: Type) -> Iterable[Any]:
     """Checks that a value can stand for a sequence, or for one member at each client."""
     item = "element" if isinstance(type_, SequenceType) else "client"
     if isinstance(value, Mapping):
-        raise wrong(type_, value, f"give a list with one item for each {item}, such as its values()")
+        stacked = (
+            item == "client" and isinstance(fields := type_.parts[0], StructType) and set(value) == set(fields.names)
+        )
+        advice = "or rw.Stacked of it if the clients are on axis 0" if stacked else "such as its values()"
+        raise wrong(type_, value, f"give a list with one item for each {item}, {advice}")
     indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
     scalar = isinstance(value, str | bytes | np.generic) or getattr(value, "ndim", 1) == 0
     if scalar or not (indexed or isinstance(value, Iterable)):

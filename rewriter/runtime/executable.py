@@ -12,7 +12,7 @@ from rewriter.language.containers import pack
 from rewriter.language.program import Program
 from rewriter.language.terms import Lambda, Struct
 from rewriter.language.types import CLIENTS, FederatedType, StructType, Type
-from rewriter.runtime.arguments import at_call_site, bind, caller, checked_count, parameter_name
+from rewriter.runtime.arguments import at_call_site, bind, caller, checked_count
 from rewriter.runtime.cohort import ClientArgument, Shard, check_total, count_here, split
 from rewriter.runtime.conversion import Mismatch, to_python
 from rewriter.runtime.interpreting import interpret
@@ -27,11 +27,10 @@ from rewriter.runtime.vectorised.reading import one_shot
 class Executable:
     """A canonical form, planned once for any number of clients. Several threads may run it at once.
 
-    The parameter is named as in `source`, if that is given. A program that takes or returns a function is interpreted.
+    A program that takes or returns a function is interpreted.
     """
 
-    def __init__(self, program: Program, source: Program | None = None) -> None:
-        self._name = parameter_name(source or program)
+    def __init__(self, program: Program) -> None:
         self.program, signature = program, program.type_signature
         higher_order = any(part.has_function for part in signature.parts)
         self._plan = None if higher_order else Plan(program.term, signature.bare)
@@ -41,7 +40,7 @@ class Executable:
         if plan is None:
             return interpret(program, args, kwargs, num_clients=num_clients)
         try:
-            bound = bind(plan.signature.parameter, self._name, args, kwargs, ClientArgument.of)
+            bound = bind(plan.signature.parameter, program.parameter_name, args, kwargs, ClientArgument.of)
             given = [] if bound is None else flatten(bound)
             call = _Call(plan, [x for x in given if isinstance(x, ClientArgument)], checked_count(num_clients))
             values = (x for x in given if not isinstance(x, ClientArgument))

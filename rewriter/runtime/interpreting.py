@@ -7,7 +7,7 @@ from typing import Any
 from rewriter.language.containers import pack
 from rewriter.language.program import Program
 from rewriter.language.types import FederatedType, FunctionType, StructType, Type
-from rewriter.runtime.arguments import at_call_site, bind, checked_count, parameter_name
+from rewriter.runtime.arguments import at_call_site, bind, checked_count
 from rewriter.runtime.cohort import ClientArgument, check_total, split
 from rewriter.runtime.conversion import Mismatch, copied, to_python, wrong
 from rewriter.runtime.interpreter import evaluate
@@ -28,7 +28,7 @@ def interpret(
         raise TypeError(f"topology is a Topology, not {topology!r}")
     call = _Call(Clients(checked_count(num_clients), topology or Topology()))
     try:
-        argument = call.bind(program.type_signature.parameter, parameter_name(program), args, kwargs)
+        argument = call.bind(program.type_signature.parameter, program.parameter_name, args, kwargs)
         return call.unbind(call.run(program, argument), program.type_signature.result)
     except Mismatch as mismatch:
         raise at_call_site(mismatch, program) from None
