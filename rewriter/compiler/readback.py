@@ -74,16 +74,7 @@ def operation(node: Node, operands: Sequence[Term]) -> Operation:
     name, attributes = _signature(node)
     if name == "transpose" and isinstance(operand := operands[0].type_signature, TensorType):
         attributes["axes"] = attributes["axes"] or tuple(range(len(operand.shape)))
-    try:
-        return Operation(name, *operands, **attributes)
-    except TypeError:
-        # Inlining has shown shapes that clash. That is a failure at run time, and only if this is reached.
-        types = [
-            TensorType(t.dtype, [None] * len(t.shape))
-            for x in operands
-            if isinstance(t := x.type_signature, TensorType)
-        ]
-        return Operation(name, *map(_widen, operands, types), **attributes)
+    return _despite_clashes(name, operands, attributes)
 
 
 def assemble(type_: Type, leaves: Iterator[Term], exactly: bool = False) -> Term:
@@ -176,10 +167,20 @@ def _struct(fields: list[Term], names: Sequence[str | None] = ()) -> Term:
     return whole if same_type and all(x is Selection(whole, index=i) for i, x in enumerate(fields)) else struct
 
 
+def _despite_clashes(name: str, operands: Sequence[Term], attributes: dict[str, Any]) -> Operation:
+    """Inlining can show shapes that clash. That is a failure at run time, and only if this is reached."""
+    try:
+        return Operation(name, *operands, **attributes)
+    except TypeError:
+        types = [cast(TensorType, x.type_signature) for x in operands]
+        vague = [TensorType(type_.dtype, [None] * len(type_.shape)) for type_ in types]
+        return Operation(name, *map(_widen, operands, vague), **attributes)
+
+
 def _widen(leaf: Term, type_: Type) -> Term:
     given = leaf.type_signature
     if given != type_ and isinstance(type_, TensorType):
-        return Operation("ensure_shape", leaf, shape=type_.shape)
+        return _despite_clashes("ensure_shape", [leaf], {"shape": type_.shape})
     if given != type_ and isinstance(type_, SequenceType) and isinstance(given, SequenceType):
         element = Reference("x1", given.element)
         widened = assemble(type_.element, iter(_leaves(element)), exactly=True)

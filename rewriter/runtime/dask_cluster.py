@@ -28,7 +28,7 @@ _STARTING_SECONDS = 120
 # scheduler's listens on every interface unless it is given an address of its own.
 _LOOPBACK: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
-_CONFIG = {
+_CONFIG: dict[str, Any] = {
     "distributed.scheduler.contact-address": None,
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],

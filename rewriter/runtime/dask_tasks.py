@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 import dask
+from dask.base import annotate
 from distributed import Client, KilledWorker
 
 from rewriter.runtime.arguments import caller
@@ -119,7 +120,7 @@ class _Tasks:
         key = (f"rewriter-{kind}-{self._token}", next(self._numbers))
         where = {"workers": [home], "allow_other_workers": True} if home else {}
         # A model is large on purpose. An error would only repeat. Merges go first, as they free memory.
-        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}), dask.annotate(retries=0):
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}), annotate(retries=0):
             future = self._client.submit(function, *args, key=key, priority=int(kind == "merge"), **where)
         self.futures.add(future)
         self._unfinished[future] = index
