@@ -179,3 +179,12 @@ def test_a_parsed_term_can_be_called_and_traced():
     double = rw.parse("(x:int32 -> add(x,x))")
     assert double(2) == 4
     assert rw.federated_computation(lambda x: rw.federated_map(double, x), INTEGERS)([1, 2]) == [2, 4]
+
+
+def test_a_result_whose_shape_clashes_once_inlined_fails_when_run():
+    term = rw.parse("(v:<int32[2],int32[3]> -> (x:int32[?] -> maximum(x,maximum(x,v[1])))(v[0]))")
+    constant = rw.parse("(x:int32[?] -> maximum(x,maximum(x,int32[3](1))))(int32[2](1))")
+    for compiled, arguments in ((rw.compile(term), ([1, 2], [1, 2, 3])), (rw.compile(constant), ())):
+        assert str(compiled.term.type_signature.result) == "int32[3]"
+        with pytest.raises(ValueError):
+            compiled(*arguments)
