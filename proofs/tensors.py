@@ -12,7 +12,7 @@ from rewriter.language.types import DTYPES
 from rewriter.ops import OPS, Spec
 from rewriter.proofs.indices import INT, SCALAR, UNCHANGED, Index, Indices, Permutation, Shape
 from rewriter.proofs.logic import FALSE, TRUE, Expr, Meanings, all_of, remembered
-from rewriter.proofs.scalars import MACHINE
+from rewriter.proofs.scalars import MACHINE, Inexpressible
 
 ELEMENT = z3.DeclareSort("Element")
 SPECIALS = ("-0", "nan", "lowest", "highest")
@@ -346,9 +346,16 @@ def other(t: Tensors, name: str, key: str, operands: Operands) -> Tensor:
     if name in OPERATIONS and len(flat) == len(OPERATIONS[name].roles) and all(isinstance(x, Tensor) for x in flat):
         made: Tensor = OPERATIONS[name].function(t, key, *flat)
         return made
-    # Of any other operation, only that it is a function of its operands as they are written.
-    t.require(t.on_left or (name, key, operands) in t.operations)
-    return t.variable(t.operations.setdefault((name, key, operands), f"{name} {len(t.operations)}"))
+    return _unknown_result(t, name, (key, operands))
+
+
+def _unknown_result(
+    t: Tensors, name: str, operands: Any, dtype: Slot | None = None, shape: Shape | None = None
+) -> Tensor:
+    """All that is known is that an operation is a function of its operands as they are written."""
+    if not t.on_left and (name, operands) not in t.operations:
+        raise Inexpressible(f"the right side applies {name} anew, and proofs/tensors.py does not spell that out")
+    return t.variable(t.operations.setdefault((name, operands), f"{name} {len(t.operations)}"), dtype, shape)
 
 
 def axis_in(key: str) -> Expr:
@@ -384,8 +391,7 @@ def broadcast_like(t: Tensors, key: str, x: Tensor, like: Tensor) -> Tensor:
 @OPERATIONS.of("sum_like", "tensor tensor")
 def sum_like(t: Tensors, key: str, x: Tensor, like: Tensor) -> Tensor:
     """Only the case with nothing to add is spelled out."""
-    t.require(t.on_left or ("sum_like", x, like) in t.operations)
-    sums = t.variable(t.operations.setdefault(("sum_like", x, like), f"sums {len(t.operations)}"), x.dtype, like.shape)
+    sums = _unknown_result(t, "sum_like", (x, like), x.dtype, like.shape)
     idle = t.same_shape(x.shape, like.shape)
     works = all_of(x.works, like.works, t.stretches(like.shape, x.shape))
     return Tensor(x.dtype, like.shape, lambda i: z3.If(idle, x.element(i), sums.element(i)), works)

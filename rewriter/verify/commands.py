@@ -1,5 +1,6 @@
 """`rewriter prove` and `rewriter rules`. Each prints as it goes, and returns an exit status."""
 
+import contextlib
 import itertools
 import os
 import textwrap
@@ -7,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rewriter.compiler.rulebook import RULES, Rule, RuleError, read_rules, shipped_rules
+from rewriter.proofs.scalars import Inexpressible
 from rewriter.verify.rules.prover import prove_rule
 from rewriter.verify.rules.solving import Verdict
 from rewriter.verify.rules.theorems import prove_theorems
@@ -55,8 +57,12 @@ def _rules(files: list[Path]) -> tuple[Rule, ...]:
 
 def _report(title: str, verdict: Verdict, rule: Rule | None = None) -> bool:
     if not verdict:
-        found = rule and verdict.status in ("refuted", "unknown") and counterexample(rule, verdict.hints)
-        print(f"{title}: {'refuted' if found else verdict.status}\n    {verdict.detail}", flush=True)
+        found = None
+        if rule and verdict.status in ("refuted", "unknown", "inexpressible"):
+            with contextlib.suppress(Inexpressible):
+                found = counterexample(rule, verdict.hints)
+        print(f"{title}: {'refuted' if found else verdict.status}")
+        print(textwrap.indent(verdict.detail, "    "), flush=True)
         if found:
             print(f"    counterexample: {found}", flush=True)
         elif rule and verdict.status == "refuted":

@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
+import z3
 
 import rewriter as rw
-from rewriter.compiler.rulebook import RuleError, read_rules, shipped_rules
+from rewriter.compiler.rulebook import RULES, RuleError, read_rules, shipped_rules
 from rewriter.proofs import aggregation, source, tensors
 from rewriter.verify import commands
 from rewriter.verify.rules import solving, theorems
@@ -61,6 +62,8 @@ def test_all_that_the_schema_declares_has_a_meaning():
         ("(rewrite (Slice a i j (Slice a k l x)) (Slice a i j x))", "slice"),
         ("(rewrite (Reshape s (Transpose a x)) (Reshape s x))", "reshape"),
         ("(rule ((= v (Binary name d x y)) (Shaped x s)) ((Shaped v s)))", "ill-typed"),
+        # The prover cannot express this one, but the interpreter can refute it: a sum of zeros is +0.0.
+        ('(rewrite (Unary "negative" d (Other "sum" a x)) (Other "sum" a (Unary "negative" d x)))', "sum"),
         ("(rewrite (First (Pair a b)) b)", "with a = "),
         (
             "(rule ((= frame (Enter outer l x)) (= other (Enter elsewhere l y)) (SourceCaptured l node))"
@@ -174,6 +177,18 @@ def test_the_listing_shows_comment_status_and_text(file, capsys):
     printed = capsys.readouterr().out
     assert f"keep: proved for all values\n    Why it pays.\n    {right}\n" in printed
     assert "lose: refuted" in printed
+
+
+def test_the_reference_shows_a_real_entry(capsys):
+    commands.list_rules([RULES / "optimize" / "integers.egg"])
+    (entry,) = re.findall(r"```text\n(.*?)```", GUIDE.with_name("rule-reference.md").read_text("utf-8"), re.S)
+    assert entry in capsys.readouterr().out
+
+
+def test_inconsistent_lemmas_prove_nothing(file, monkeypatch):
+    monkeypatch.setattr(tensors.Tensors, "new_count", lambda self, shape: z3.IntVal(-1))
+    (rule,) = read_rules([file("(rewrite (BroadcastTo s x) (Reshape s x))")])
+    assert prove_rule(rule).status == "vacuous"
 
 
 def test_the_guide_goes_from_an_idea_to_a_proved_rule(tmp_path, monkeypatch, capsys):

@@ -22,8 +22,8 @@ from rewriter.verify.rules.cases import cases, is_table
 from rewriter.verify.rules.clauses import ARITHMETIC, COMPARISONS, Clause, Form, Pattern, Variable
 from rewriter.verify.rules.tensor_proofs import choices_for
 
-_PRIMITIVES = {**ARITHMETIC, **COMPARISONS, "!=": operator.ne}
-_HEADS = {*MEANINGS, *_PRIMITIVES, "=", "First", "Second", "Nothing", "Wanted"} - {"SourceIdentity"}
+_PRIMITIVES: dict[str, Any] = {**ARITHMETIC, **COMPARISONS, "!=": operator.ne, "=": operator.eq}
+_HEADS = {*MEANINGS, *_PRIMITIVES, "First", "Second", "Nothing", "Wanted"} - {"SourceIdentity"}
 _NUMBERS = (0, 1, 2, 3, -1, -2, 7, 8, 127, 255)
 _ATTEMPTS = 3_000
 
@@ -135,7 +135,7 @@ class _Builder:
         elif head == "Known":
             holds = not terms[0].free
         else:
-            holds = head == "Wanted" or _PRIMITIVES.get(head, operator.eq)(*map(self._number, arguments))
+            holds = head == "Wanted" or _PRIMITIVES[head](*map(self._number, arguments))
         if not holds:
             raise _Miss
         return terms

@@ -42,7 +42,8 @@ def choices_for(clause: Clause) -> dict[Variable, list[str]]:
 def prove_tensor_rule(clause: Clause) -> Verdict:
     prover = _Prover(clause)
     typed = [case for case in cases(clause, choices_for(clause)) if prover.admits(case)]
-    if not any(prover.satisfiable(case) for case in typed):
+    witness = next(filter(prover.satisfiable, typed), None)
+    if witness is None:
         return Verdict("vacuous", "no well-typed term matches its left side and meets its premises")
     # One proof that knows nothing of the operations serves each case in which they cannot fail.
     safe = [case for case in typed if not any(word in OPS and OPS[str(word)].can_fail for word in case.values())]
@@ -51,6 +52,8 @@ def prove_tensor_rule(clause: Clause) -> Verdict:
     for case in sorted(typed, key=lambda case: sum(DTYPES[str(x)].itemsize for x in case.values() if x in DTYPES)):
         if (failure := prover.refute(case, elements=not (uniform and case in safe))) is not None:
             return failure
+    if not prover.satisfiable(witness):
+        return Verdict("vacuous", "the lemmas that its right side brings in have no model")
     return Verdict("proved", f"in {len(typed)} case{'s' * (len(typed) > 1)}, at any rank and size")
 
 
