@@ -8,6 +8,7 @@ from typing import Any
 
 from rewriter.compiler.spelling import balanced, filler, is_empty, path_to, spell_scalar, spell_shape
 from rewriter.language.intrinsics import GENERIC_ZERO
+from rewriter.language.limits import MAX_CALL_DEPTH, LimitError
 from rewriter.language.scopes import Scope, Site, resolve
 from rewriter.language.terms import (
     Block,
@@ -53,6 +54,8 @@ class Source:
         for site in reversed(sites):
             if isinstance(site.term, Lambda):
                 self._nodes[site] = self._lambda(site.opens[0], site.scope.function)
+        if len(self._lambdas) > MAX_CALL_DEPTH and _call_depth(sites) > MAX_CALL_DEPTH:
+            raise LimitError(f"the program's functions nest more than {MAX_CALL_DEPTH:,} deep")
         for site in sites:
             if not _is_builtin_function(site.term):
                 self._nodes[site] = self._encode(site, site.scope.function)
@@ -258,6 +261,15 @@ class Source:
 
 def _is_builtin_function(term: Term) -> bool:
     return isinstance(term, Intrinsic | Foreign) and isinstance(term.type_signature, FunctionType)
+
+
+def _call_depth(sites: list[Site]) -> int:
+    depths: dict[Site, int] = {}
+    for site in sites:
+        bound = site.scope.value if isinstance(site.term, Reference) else None
+        parts = [bound] if bound else site.children
+        depths[site] = max(map(depths.__getitem__, parts), default=0) + isinstance(site.term, Lambda)
+    return max(depths.values())
 
 
 def _span(shape: Shape, **settings: Any) -> tuple[int, int, int] | None:

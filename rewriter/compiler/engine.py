@@ -132,7 +132,7 @@ class Engine:
             raise LimitError(f"with its calls inlined, the program needs more than {MAX_NODES:,} nodes")
         if self._rounds > MAX_ROUNDS:
             raise LimitError(
-                f"the program needs more than {MAX_ROUNDS:,} rounds of rules: its calls nest too deep, or one "
+                f"the program needs more than {MAX_ROUNDS:,} rounds of rules: either its calls nest too deep, or one "
                 "simplification leads to the next for too long, which Config(optimize=False) avoids"
             )
         return bool(report.updated)

@@ -53,7 +53,12 @@ def test_a_program_that_inlines_past_the_limit_is_refused(monkeypatch):
     assert rw.compile(INCREMENT)(1) == 2
 
 
-def test_calls_past_the_depth_limit_are_refused(monkeypatch):
+def test_calls_past_the_depth_limit_are_refused_before_any_rule_runs():
+    with pytest.raises(rw.LimitError, match="nest more than 10,000 deep"):
+        rw.compile(iterated(INCREMENT, lambda f: rw.Call(f, X), 10_001))
+
+
+def test_too_many_rounds_are_refused(monkeypatch):
     monkeypatch.setattr(engine, "MAX_ROUNDS", 20)
     with pytest.raises(rw.LimitError, match="nest too deep"):
         rw.compile(iterated(INCREMENT, lambda f: rw.Call(f, X), 50))
