@@ -202,6 +202,13 @@ def _skipping_nan(name: str, beats: Callable[[Expr, Expr], Expr]) -> Table:
     return {name: lambda a, b: z3.If(z3.fpIsNaN(a), b, z3.If(z3.fpIsNaN(b), a, spreading(a, b)))}
 
 
+def is_too_large(name: str, last_operand: Expr) -> bool:
+    """Written out, a large integer power has more factors than there is memory."""
+    if name != "power" or not z3.is_bv(last_operand) or last_operand.size() <= 8:
+        return False
+    return not (z3.is_bv_value(last_operand) and last_operand.as_long() < 256)
+
+
 def _wrapping_power(base: Expr, exponent: Expr) -> Expr:
     result = z3.BitVecVal(1, base.size())
     for bit in range(base.size()):

@@ -12,7 +12,7 @@ from rewriter.language.types import DTYPES
 from rewriter.ops import OPS, Spec
 from rewriter.proofs.indices import INT, SCALAR, UNCHANGED, Index, Indices, Permutation, Shape
 from rewriter.proofs.logic import FALSE, TRUE, Expr, Meanings, all_of, remembered
-from rewriter.proofs.scalars import MACHINE, Inexpressible
+from rewriter.proofs.scalars import MACHINE, Inexpressible, is_too_large
 
 ELEMENT = z3.DeclareSort("Element")
 SPECIALS = ("-0", "nan", "lowest", "highest")
@@ -140,15 +140,8 @@ class Tensors(Indices):
             return self.opaquely((name, dtype), *elements)
         if dtype == "str":
             return elements[0] if len(elements) == 1 else (elements[0] == elements[1]) == (name == "equal")
-        # Written out, a large integer power has more factors than there is memory.
-        last = elements[-1]
-        if (
-            name == "power"
-            and z3.is_bv(last)
-            and last.size() > 8
-            and not (z3.is_bv_value(last) and last.as_long() < 256)
-        ):
-            return self.opaquely(("power", str(dtype)), *elements, sort=last.sort())
+        if is_too_large(name, elements[-1]):
+            return self.opaquely((name, str(dtype)), *elements, sort=elements[-1].sort())
         return MACHINE.apply(name, DTYPES[dtype], *elements)
 
     def truth(self, element: Expr) -> Expr:

@@ -148,3 +148,9 @@ def test_an_aggregate_that_never_runs_is_not_passed():
 def test_wrong_types_are_refused(arguments, message):
     with pytest.raises(TypeError, match=message):
         rw.check_aggregate(*arguments)
+
+
+def test_a_large_integer_power_is_not_written_out():
+    report = rw.check_aggregate(np.uint64, np.uint64(0), lambda s, x: s + x**x, lambda a, b: a + b)
+    assert report
+    assert {law.status for law in report.laws.values()} <= {"proved", "tested"}

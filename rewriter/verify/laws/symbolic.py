@@ -10,7 +10,7 @@ import z3
 from rewriter.language.terms import Call, Foreign, Intrinsic, Literal, Operation, Term, intrinsic_operands
 from rewriter.language.types import StructType, TensorType, Type, leaves
 from rewriter.ops import Array
-from rewriter.proofs.scalars import MACHINE, DType, Expr, Inexpressible, Reading
+from rewriter.proofs.scalars import MACHINE, DType, Expr, Inexpressible, Reading, is_too_large
 from rewriter.verify.laws.rounding import may_round
 from rewriter.verify.laws.statement import Aggregate, Steps, computed_by
 
@@ -68,6 +68,8 @@ class Symbols:
 
     def apply(self, name: str, *operands: Element, result: DType | None = None, **attributes: Any) -> Element:
         dtype, values = operands[-1].dtype, [x.value for x in operands]
+        if is_too_large(name, values[-1]):
+            raise Inexpressible("the solver cannot write out a large integer power")
         flags = [x.undefined for x in operands]
         if name == "where":
             flags[1:] = [z3.If(values[0], *flags[1:])]
