@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from rewriter.compiler.extract import Extraction, Node
+from rewriter.compiler.extract import STATES, Extraction, Node
 from rewriter.compiler.plan import Exchange
 from rewriter.compiler.readback import Output, Path, Typed
 from rewriter.language.terms import Term
@@ -41,16 +41,15 @@ class Aggregator:
         self.reports = exchange.crossings["report"]
         needed = extraction.reach([node.children[0] for node in self.reports], exchange.fold)
         self.uploads = [node for node in needed if node.kind == "Cross"]
-        self._states = [node for node in needed if node.kind == "State"]
-        self._recurrences = [extraction.recurrence(exchange.fold, state) for state in self._states]
+        self._fields = list({extraction.recurrence(exchange.fold, x): None for x in needed if x.kind in STATES})
 
     def functions(self, item: Type, make: MakeFunction) -> list[Term]:
         """zero, as a function of no argument, then accumulate, merge and report."""
-        state = packed_type([node.data[1] for node in self._states])
-        left, right, zero, step, merged = ([each[i] for each in self._recurrences] for i in range(5))
+        types, states, left, right, zero, step, merged = zip(*self._fields) if self._fields else [()] * 7
+        state = packed_type(types)
         return [
             make(None, {}, Typed(zero, state)),
             make(StructType([state, item]), paths_in(left, 0) | paths_in(self.uploads, 1), Typed(step, state)),
             make(StructType([state, state]), paths_in(left, 0) | paths_in(right, 1), Typed(merged, state)),
-            make(state, paths_in(self._states), carried_by(self.reports)),
+            make(state, paths_in(states), carried_by(self.reports)),
         ]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.compiler.encode import Source
-from rewriter.compiler.extract import OPERATIONS, Extraction, Node
+from rewriter.compiler.extract import OPERATIONS, STATES, Extraction, Node
 from rewriter.compiler.readback import operation
 from rewriter.compiler.snapshot import EClass, Sorted
 from rewriter.compiler.spelling import filler, spell_scalar, spell_shape
@@ -41,8 +41,8 @@ def _folded(extraction: Extraction, live: list[Node], source: Source) -> list[tu
         asked = node.eclass in wanted or (new and any(operand in new for operand in operands))
         if node.kind == "Literal":
             constants[node] = node.data[0]
-        elif node.kind == "State":
-            needed.update(extraction.recurrence(node.data[0], node))
+        elif node.kind in STATES:
+            needed.update(extraction.recurrence(node.data[0], node)[1:])
         elif asked and (result := _evaluate(node, [constants.get(operand) for operand in operands])):
             constants[node] = result
             if not (node.kind == "BroadcastTo" and operands[0].kind == "Literal" and filler(result)):
@@ -114,10 +114,9 @@ def _binders(extraction: Extraction, live: list[Node]) -> dict[EClass, tuple[fro
         if node.kind == "Kept":
             binders[node.eclass] = node.binders, node.data, node.children
         elif node.kind == "State" and (fold := node.data[0]) not in binders:
-            states = extraction.node(fold).fields()
+            types, _, *columns = zip(*extraction.fields(fold))
             # The states as operands come first, so that they are numbered by position.
-            columns = zip(*(extraction.recurrence(fold, state) for state in states))
-            binders[fold] = frozenset(), tuple(s.data[1] for s in states), [x for column in columns for x in column]
+            binders[fold] = frozenset(), types, [x for column in columns for x in column]
     return binders
 
 

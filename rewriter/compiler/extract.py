@@ -19,6 +19,7 @@ from rewriter.language.types import TensorType, Type
 OPERATIONS = frozenset(
     ["Unary", "Binary", "Where", "Cast", "BroadcastTo", "Reshape", "Transpose", "Slice", "Concatenate", "Other"]
 )
+STATES = ("State", "Held")
 _LITERALS = ("Number", "Special", "Constant")
 _STRUCTURE = ("Nothing", "Pair", "First", "Second", "Input", "Position", "Primitive", "Cross", "Bounded", "Select")
 
@@ -34,7 +35,7 @@ _NO_BINDERS: frozenset[EClass] = frozenset()
 class Node:
     """A constructor of the schema with its leading columns in `data`, or one of these:
 
-    Literal (literal)   Kept (type)   Parameter (kept function)   State (fold, type)   Held (fold, side, state)
+    Literal (literal)   Kept (type)   Parameter (kept function)   State (fold, type)   Held (fold)
 
     `binders` are the kept functions and the folds whose parameters it reads from within.
     """
@@ -59,8 +60,10 @@ class Node:
 
 
 class Recurrence(NamedTuple):
-    """One field of a fold's state: how it is read as either operand, how it starts, accumulates and merges."""
+    """One field of a fold's state: how it is read at the root and as either operand, how it starts, accumulates and merges."""
 
+    type: Type
+    state: Node
     left: Node
     right: Node
     zero: Node
@@ -82,7 +85,7 @@ class Extraction:
         # The identities of all ranks are one class.
         self.orders.update({eclass: () for _, eclass in snapshot.rows("Unchanged")})
         self._parameters = snapshot.mapping("Parameter")
-        self._folds: dict[EClass, dict[EClass, list[EClass]]] = defaultdict(dict)
+        self._folds: dict[EClass, dict[EClass, tuple[Type, list[EClass]]]] = defaultdict(dict)
         self._choose(self._candidates())
         self.results = [self.node(row[1]) for row in sorted(snapshot.read("Result"), key=lambda row: row[0])]
 
@@ -94,8 +97,14 @@ class Extraction:
     def parameter(self, kept: Node) -> Node:
         return self.node(self._parameters[kept.eclass])
 
-    def recurrence(self, fold: EClass, state: Node) -> Recurrence:
-        return Recurrence(*map(self.node, self._folds[fold][state.eclass]))
+    def recurrence(self, fold: EClass, read: Node) -> Recurrence:
+        """The field of the fold's state that a State or a Held reads."""
+        type_, classes = self._folds[fold][read.eclass]
+        return Recurrence(type_, *map(self.node, classes))
+
+    def fields(self, fold: EClass) -> list[Recurrence]:
+        """Each field of the fold's state, in order."""
+        return [self.recurrence(fold, x) for x in self.node(fold).fields()]
 
     def reach(self, roots: Iterable[Node], fold: EClass | None = None) -> list[Node]:
         """What the roots need, operands first. A field of a state needs its recurrence.
@@ -105,10 +114,9 @@ class Extraction:
         pending = list(roots)
 
         def operands(node: Node) -> list[Node]:
-            if node.kind == "State":
-                pending.extend(self.recurrence(node.data[0] if fold is None else fold, node)[2:])
-            elif node.kind == "Held":
-                pending.append(self.node(node.data[2]))
+            if node.kind in STATES:
+                field = self.recurrence(node.data[0] if fold is None else fold, node)
+                pending.extend((field.zero, field.step, field.merged))
             return [] if fold is not None and node.kind == "Cross" else node.children
 
         return postorder(pending, operands)
@@ -134,10 +142,12 @@ class Extraction:
             yield "Parameter", (function,), 2, [], eclass, False
         for (fold, type_, state, *recurrence), _ in snapshot.rows("Recurrence"):
             if type_ in self._leaf_types:
-                self._folds[fold][state] = recurrence
+                # Rules may show two fields equal in one role alone, as they do empty tensors. Either field then serves.
+                field = self._leaf_types[type_], [state, *recurrence]
+                self._folds[fold].update(dict.fromkeys(field[1][:3], field))
                 yield "State", (fold, self._leaf_types[type_]), 3, [], state, False
                 for side in (0, 1):
-                    yield "Held", (fold, side, state), 4 + side, [], recurrence[side], False
+                    yield "Held", (fold,), 4 + side, [], recurrence[side], False
 
     def _decode(self, table: str, sorts: list[str], columns: tuple[EClass, ...]) -> tuple[str, Any, int] | None:
         readers: dict[str, Any] = {**self.snapshot.readers, "Type": self._leaf_types.get, "Axes": self.orders.get}
@@ -167,10 +177,13 @@ class Extraction:
                     return
                 children.append(child)
             depths = [child.depth for child in children]
-            # A constant, even a broadcast one, is cheaper than any input.
+            # A constant, even a broadcast scalar, is cheaper than any input and than any other operation.
             depth = 1 + max(depths) if depths else 0 if candidate[0] in ("Literal", "Nothing") else 2
+            is_fill = candidate[0] == "BroadcastTo" and depth == 1 and not children[0].data[0].value.ndim
             mark = hash((candidate[2], *[child.fingerprint for child in children]))
-            heapq.heappush(offers, (candidate[5], depth, sum(depths), mark, id(candidate), candidate, children))
+            heapq.heappush(
+                offers, (candidate[5], depth, sum(depths) - is_fill, mark, id(candidate), candidate, children)
+            )
 
         for candidate in candidates:
             offer(candidate)

@@ -10,7 +10,7 @@ from rewriter.compiler.answers import answers
 from rewriter.compiler.config import Config
 from rewriter.compiler.encode import Source
 from rewriter.compiler.engine import Engine, Statistics, engine_for
-from rewriter.compiler.extract import Extraction, Node
+from rewriter.compiler.extract import STATES, Extraction, Node
 from rewriter.compiler.snapshot import EClass, Sorted
 from rewriter.compiler.spelling import balanced
 from rewriter.language.terms import Call, Reference, Selection, Struct, Term
@@ -81,7 +81,7 @@ class Plan:
             return dict.fromkeys(self.live, 0)
         equations = defaultdict(list)
         for node in self.live:
-            if node.kind == "State":
+            if node.kind in STATES:
                 equations[node.data[0]].append(self.extraction.recurrence(node.data[0], node).step)
         # A fold's fields share their stage, so each depends on one stand-in that depends on all their items.
         folds = {fold: Node("Fold", (), steps, fold, 0, 0) for fold, steps in equations.items()}

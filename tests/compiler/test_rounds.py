@@ -188,3 +188,18 @@ def test_a_result_whose_shape_clashes_once_inlined_fails_when_run():
         assert str(compiled.term.type_signature.result) == "int32[3]"
         with pytest.raises(ValueError):
             compiled(*arguments)
+
+
+def test_a_constant_that_rules_reach_in_two_ways_is_folded():
+    assert str(rw.compile(rw.parse("subtract(int64[2](-1,4),int64[2](-1,4))"))).count("broadcast_to(int64(0)") == 1
+
+
+def test_fields_of_a_state_that_rules_show_equal():
+    pair = "<int32[0],int32[0]>"
+    compiled = rw.compile(
+        rw.parse(f"""(v:{{int32}}@CLIENTS -> federated_aggregate(<
+            v, <int32[0](),int32[0]()>,
+            (x:<{pair},int32> -> <x[0][1],maximum(x[0][0],x[0][1])>), (x:<{pair},{pair}> -> x[1]),
+            (x:{pair} -> concatenate(x[1],x[0],axis=0))>))""")
+    )
+    assert rw.interpret(compiled, [1, 2], topology=rw.Topology(1)).shape == (0,)
