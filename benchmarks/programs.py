@@ -3,7 +3,7 @@
 import numpy as np
 
 import rewriter as rw
-from benchmarks.running_cases import EXAMPLES, our_round
+from benchmarks.running_cases import CLASSES, EXAMPLES, FEATURES, local_update
 
 SCALARS = rw.FederatedType(np.float32, rw.CLIENTS)
 
@@ -63,4 +63,13 @@ def aggregations(size):
 
 def fedavg(_size):
     """One round of softmax regression, with five unrolled steps at each client."""
-    return our_round(rw, EXAMPLES)
+    model = (np.float32, [FEATURES, CLASSES]), (np.float32, [CLASSES])
+    data = (np.float32, [EXAMPLES, FEATURES]), (np.float32, [EXAMPLES, CLASSES])
+
+    @rw.federated_computation(rw.FederatedType(model, rw.SERVER), rw.FederatedType(data, rw.CLIENTS))
+    def program(model, data):
+        change, count = rw.federated_map(local_update, (rw.federated_broadcast(model), data))
+        updated = rw.federated_map(lambda m, d: (m[0] + d[0], m[1] + d[1]), (model, rw.federated_mean(change, count)))
+        return updated, rw.federated_sum(count)
+
+    return program

@@ -49,3 +49,11 @@ def test_a_drawn_section_gives_the_interpreters_result(open_folder, tmp_path_fac
     given_ = wires(signature.parameter, argument) if signature.parameter else []
     got = open_folder(folder, optimize).run("section", input=given_)["output"]
     assert same(got, wanted), f"{got} {wanted}"
+
+
+def test_adding_a_float16_zero_survives_the_optimiser(open_folder, tmp_path):
+    program = rw.parse("""(y:float16[2] -> (let z=add(y,float16(0.0)) in
+        scan(<y,z,(x:<float16[2],float16> -> <z,x[1]>)>)[0]))""")
+    rw.export_onnx(program, tmp_path)
+    (got,) = open_folder(tmp_path, True).run("section", input=[np.array([-0.0, 2], np.float16)])["output"]
+    assert same_bits(got, np.array([0.0, 2], np.float16))

@@ -131,6 +131,8 @@ class GraphBuilder(OnnxBuilder):
         if shape is None:
             shape = broadcast(*(x.shape for x in inputs))
         results = self.emit(operator, operands, [self.tensor(made, shape) for _ in range(output + 1)], **attributes)
+        if operator == "Cast" and made.kind == "f" and inputs[0].handle in self._zeros:
+            self._zeros.add(results[-1].handle)
         return results[-1].astype(wanted)  # type: ignore[no-any-return]
 
     def loop(
@@ -181,7 +183,7 @@ class GraphBuilder(OnnxBuilder):
         key, text = (value.dtype, value.shape, value.tobytes()), value.dtype.kind == "U"
         if key not in self._constants:
             self._constants[key] = self.name(), value.astype(object) if text else value
-            if value.dtype.char in "fd" and not value.any():
+            if value.dtype.kind == "f" and not value.any():
                 self._zeros.add(self._constants[key][0])
         return Symbol(self, self._constants[key][0], np.dtype(str) if text else value.dtype, value.shape)
 
