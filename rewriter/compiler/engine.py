@@ -22,9 +22,6 @@ USER_GROWTH, USER_NODES, USER_ROUNDS = 4, 20_000, 500
 # Calls are gated for so many rounds, once they are this deep, this many, and still multiplying.
 _GATED_ROUNDS, _GATE_DEPTH, _GATE_FRAMES = 1500, 6, 200
 
-# The type checker of egglog 13 is superlinear in the size of one rule.
-_ACTIONS_PER_RULE = 16
-
 
 class BudgetWarning(UserWarning):
     """A user's rules did not saturate. The result is right if they are, but perhaps not canonical."""
@@ -78,9 +75,11 @@ class Engine:
         """Runs actions, all in one round: on its own, each would rebuild the e-graph."""
         self._answers += 1
         ruleset = f"answers{self._answers}"
-        chunks = [" ".join(actions[i : i + _ACTIONS_PER_RULE]) for i in range(0, len(actions), _ACTIONS_PER_RULE)]
-        rules = "".join(f'(rule () ({text}) :ruleset {ruleset} :name "{i}")' for i, text in enumerate(chunks))
-        _run(self._egraph, f"(ruleset {ruleset}) {rules} (run {ruleset} 1)")
+        _run(self._egraph, f"(ruleset {ruleset})")
+        # One text for each, as egglog 13 copies the whole of a text into every expression that it parses from it.
+        for i, action in enumerate(actions):
+            _run(self._egraph, f'(rule () ({action}) :ruleset {ruleset} :name "{i}")')
+        _run(self._egraph, f"(run {ruleset} 1)")
 
     def saturate(self) -> None:
         self._saturate_shipped()
