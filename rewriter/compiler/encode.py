@@ -80,6 +80,8 @@ class Source:
             return self._operation(owner, term, list(map(self._node, site.children)))
         if is_empty(term.type_signature):
             return add("Nothing")
+        if isinstance(term.type_signature, FederatedType) and is_empty(term.type_signature.member):
+            return add("Place", (), add("Nothing"))
         match term:
             case Call(function=Intrinsic() | Foreign() as function):
                 return self._builtin(owner, function, self._node(site.children[1]) if term.argument else add("Nothing"))

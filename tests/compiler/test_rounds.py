@@ -203,3 +203,9 @@ def test_fields_of_a_state_that_rules_show_equal():
             (x:{pair} -> concatenate(x[1],x[0],axis=0))>))""")
     )
     assert rw.interpret(compiled, [1, 2], topology=rw.Topology(1)).shape == (0,)
+
+
+def test_an_empty_placed_value_is_not_read():
+    keys, limit = "federated_value_at_clients(int32[2](1))", "federated_value_at_server(1)"
+    compiled = rw.compile(rw.parse(f"(s:<>@SERVER -> federated_select(<{keys},{limit},s,(x:<<>,int32> -> x[1])>))"))
+    assert rw.compile(compiled).term is compiled.term
