@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 
 from benchmarks.measuring import ISOLATED, PEERS, ROOT, last_record, resident_mb, show
@@ -81,10 +82,15 @@ def scaling():
         show(f"{name} {large:,} ({second['cpu_s']:.2f} s) over {small:,}", ratios, at_most=target)
 
 
-def start_up():
+def start_up(cache):
+    """With bytecode cached in that folder, as it is once a package is installed."""
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+
     def seconds(code):
         timed = f"import time; start = time.perf_counter(); {code}; print(time.perf_counter() - start)"
-        return min(float(subprocess.check_output([sys.executable, "-c", timed], cwd=ROOT)) for _ in range(9))
+        return min(
+            float(subprocess.check_output([sys.executable, "-c", timed], cwd=ROOT, env=environment)) for _ in range(9)
+        )
 
     numpy = seconds("import numpy")
     print(f"Start-up in wall time, over the {1000 * numpy:.0f} ms of `import numpy`")
@@ -96,7 +102,8 @@ def start_up():
 def main(tff=None):
     against_tff(tff or os.environ.get("REWRITER_TFF_PYTHON"))
     scaling()
-    start_up()
+    with tempfile.TemporaryDirectory() as cache:
+        start_up(cache)
 
 
 if __name__ == "__main__":
