@@ -60,7 +60,7 @@ class Node:
 
 
 class Recurrence(NamedTuple):
-    """One field of a fold's state: how it is read at the root and as either operand, how it starts, accumulates and merges."""
+    """One field of a fold's state: its three roles, and how it starts, accumulates and merges."""
 
     type: Type
     state: Node
