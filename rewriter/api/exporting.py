@@ -50,7 +50,7 @@ def export_onnx(
     ONNX cannot express, raises a ValueError that names it, and nothing is written.
     """
     require("onnx", "export_onnx")
-    from rewriter.formats.onnx.folder import Part, write_folder
+    from rewriter.backends.onnx.folder import Part, write_folder
 
     form = _form_of(program_or_form, config)
     if isinstance(form, Computation):

@@ -12,6 +12,6 @@ def load_tff(path: str | os.PathLike[str]) -> Computation:
     A file that is damaged, past a limit, or uses what cannot be translated exactly raises a ValueError with the cause.
     """
     extras.require("google.protobuf", "Reading a TFF file")
-    from rewriter.formats.tff.computations import read
+    from rewriter.importers.tff.computations import read
 
     return to_computation(read(path))

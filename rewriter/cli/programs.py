@@ -15,7 +15,7 @@ from rewriter.api.computation import Computation, to_computation
 from rewriter.api.decorators import PolymorphicComputation
 from rewriter.formats.archive import MAGIC
 from rewriter.formats.encodings import encoding_of, read_text
-from rewriter.formats.tff.files import looks_like_tff
+from rewriter.importers.tff.files import looks_like_tff
 from rewriter.language.parsing import parse_term
 from rewriter.language.program import Program
 from rewriter.language.terms import Term

@@ -6,6 +6,8 @@ One term can mean two things in two places, as `x` does under two lambdas. A sit
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
 
 from rewriter.language.limits import MAX_TERMS, LimitError
 from rewriter.language.terms import Block, Lambda, Term
@@ -33,6 +35,16 @@ class Site:
 
     def __init__(self, term: Term, scope: Scope, children: list[Site], opens: tuple[Scope, ...] = ()) -> None:
         self.term, self.scope, self.children, self.opens = term, scope, children, opens
+
+
+@dataclass(eq=False)
+class Frame:
+    """One call of a lambda: the frame that the lambda was made in, and the value of each site reached so far."""
+
+    scope: Scope
+    outer: Frame | None
+    argument: Any
+    values: dict[Site, Any]
 
 
 def resolve(root: Term, limit: int = MAX_TERMS) -> list[Site]:

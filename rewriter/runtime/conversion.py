@@ -67,11 +67,6 @@ def to_python(value: Any, type_: Type) -> Any:
     return np.array(value, order="C") if value.ndim else value[()]
 
 
-def copied(value: Any) -> Any:
-    """A copy of one of the interpreter's unplaced values."""
-    return type(value)(map(copied, value)) if isinstance(value, tuple | list) else np.array(value, order="C")
-
-
 def fields_of(value: Any, struct: StructType) -> Sequence[Any]:
     """A value's fields in the struct's order. Names bind where both have them."""
     named: Mapping[str, Any] | None

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.backends.batches import Batch, from_members, to_members
 from rewriter.language.containers import pack
 from rewriter.language.program import Program
 from rewriter.language.terms import Lambda, Struct
 from rewriter.language.types import CLIENTS, FederatedType, StructType, Type
+from rewriter.language.values import flatten
 from rewriter.runtime.arguments import at_call_site, bind, caller, checked_count
 from rewriter.runtime.cohort import ClientArgument, Shard, check_total, count_here, split
 from rewriter.runtime.conversion import Mismatch, to_python
 from rewriter.runtime.interpreting import interpret
 from rewriter.runtime.settings import current_settings
-from rewriter.runtime.vectorised.batches import Batch, from_members, to_members
-from rewriter.runtime.vectorised.graph import flatten
 from rewriter.runtime.vectorised.job import Job, Partial
 from rewriter.runtime.vectorised.plan import Pass, Plan
 from rewriter.runtime.vectorised.reading import one_shot

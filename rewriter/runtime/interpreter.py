@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.language.intrinsics import GENERIC_ZERO
-from rewriter.language.scopes import Scope, Site, resolve
+from rewriter.language.scopes import Frame, Site, resolve
 from rewriter.language.terms import (
     Block,
     Call,
@@ -29,18 +29,9 @@ from rewriter.language.terms import (
 )
 from rewriter.language.traversal import Recursion, trampoline
 from rewriter.language.types import FunctionType
-from rewriter.runtime.meanings import Clients, PerClient, apply_intrinsic, zeros
+from rewriter.language.values import zeros
+from rewriter.runtime.meanings import Clients, PerClient, apply_intrinsic
 from rewriter.runtime.topology import Topology
-
-
-@dataclass(eq=False)
-class Frame:
-    """One call of a lambda: the frame that the lambda was made in, and the value of each site reached so far."""
-
-    scope: Scope
-    outer: "Frame | None"
-    argument: Any
-    values: dict[Site, Any]
 
 
 @dataclass(eq=False)

@@ -7,9 +7,10 @@ from typing import Any
 from rewriter.language.containers import pack
 from rewriter.language.program import Program
 from rewriter.language.types import FederatedType, FunctionType, StructType, Type
+from rewriter.language.values import copied
 from rewriter.runtime.arguments import at_call_site, bind, checked_count
 from rewriter.runtime.cohort import ClientArgument, check_total, split
-from rewriter.runtime.conversion import Mismatch, copied, to_python, wrong
+from rewriter.runtime.conversion import Mismatch, to_python, wrong
 from rewriter.runtime.interpreter import evaluate
 from rewriter.runtime.meanings import Clients, PerClient
 from rewriter.runtime.topology import Topology

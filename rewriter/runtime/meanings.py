@@ -9,7 +9,8 @@ import numpy as np
 
 from rewriter.language.intrinsics import arity
 from rewriter.language.terms import Intrinsic
-from rewriter.language.types import FederatedType, FunctionType, StructType, TensorType, Type
+from rewriter.language.types import FunctionType, StructType, Type
+from rewriter.language.values import zeros
 from rewriter.ops import OPS, Array
 from rewriter.runtime.topology import Topology
 
@@ -52,16 +53,6 @@ def apply_intrinsic(intrinsic: Intrinsic, argument: Any, clients: Clients) -> An
     count = arity(intrinsic.uri)
     operands = argument if count > 1 else (argument,) * count
     return _MEANINGS[intrinsic.uri](clients, intrinsic.type_signature.result, *operands)
-
-
-def zeros(type_: Type) -> Any:
-    """Zeros of a type, with no elements along an unknown dimension."""
-    if isinstance(type_, FederatedType):
-        return zeros(type_.member)
-    if isinstance(type_, StructType):
-        return tuple(map(zeros, type_))
-    assert isinstance(type_, TensorType)
-    return np.zeros([size or 0 for size in type_.shape], type_.dtype)
 
 
 def _leafwise(function: Callable[..., Any], first: Any, *others: Any) -> Any:

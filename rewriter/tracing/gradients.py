@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rewriter.autodiff.inlining import Inliner, select
+from rewriter.autodiff.reverse import gradient
 from rewriter.language.terms import Call, Lambda, Struct
 from rewriter.language.types import StructType, TensorType, Type, leaves
 from rewriter.tracing.functions import trace
-from rewriter.tracing.gradients_inlining import Inliner, select
-from rewriter.tracing.gradients_reverse import gradient
 from rewriter.tracing.mismatches import check_callable, describe
 from rewriter.tracing.signatures import name_of, signature_of
 from rewriter.tracing.values import Typed, to_python, to_typed

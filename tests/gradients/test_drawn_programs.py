@@ -4,9 +4,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import rewriter as rw
+from rewriter.autodiff.inlining import Inliner
 from rewriter.language.terms import Lambda
 from rewriter.strategies import inputs, local_programs
-from rewriter.tracing.gradients_inlining import Inliner
 from rewriter.verify.comparison import difference
 
 

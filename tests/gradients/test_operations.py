@@ -5,12 +5,12 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from rewriter.autodiff.inlining import Inliner
+from rewriter.autodiff.reverse import gradient
 from rewriter.language.terms import Call, Lambda, Literal, Operation, Reference, Selection
 from rewriter.language.types import StructType, TensorType
 from rewriter.ops import OPS
 from rewriter.runtime.interpreter import evaluate
-from rewriter.tracing.gradients_inlining import Inliner
-from rewriter.tracing.gradients_reverse import gradient
 from rewriter.verify.operations import applications
 
 STEP = 1e-6

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rewriter.formats.onnx.sections import to_model
+from rewriter.backends.onnx.sections import to_model
 from rewriter.language.terms import Lambda, Operation, Reference, Selection
 from rewriter.language.types import DTYPES, StructType, TensorType
 from rewriter.ops import OPS, Spec, Tolerance

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rewriter as rw
+from rewriter.backends.llvm import arithmetic
 from rewriter.language.program import Program
 from rewriter.language.terms import Lambda, Operation, Reference, Section, Selection, Struct, call_intrinsic
 from rewriter.language.types import CLIENTS, SERVER, FederatedType, StructType, TensorType
 from rewriter.ops import OPS
 from rewriter.runtime import Executable, Stacked, local_runtime
-from rewriter.runtime.native import arithmetic
 from rewriter.verify import strategies
 from rewriter.verify.comparison import difference
 from rewriter.verify.operations import applications, within_tolerance

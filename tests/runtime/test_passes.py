@@ -163,7 +163,7 @@ def test_ragged_training_agrees_and_may_be_called_from_many_threads(back_end, sm
 
 
 def test_machine_code_is_chosen_by_the_size_of_the_call_alone(monkeypatch):
-    from rewriter.runtime.native.kernel import Kernel
+    from rewriter.backends.llvm.kernel import Kernel
 
     calls, run, one_round = [], Kernel.run, training(50)
     monkeypatch.setattr(Kernel, "run", lambda *args: calls.append(run(*args)) or calls[-1])
@@ -174,7 +174,7 @@ def test_machine_code_is_chosen_by_the_size_of_the_call_alone(monkeypatch):
 
 
 def test_numpy_finishes_what_machine_code_does_not_cover(monkeypatch):
-    from rewriter.runtime.native.kernel import Kernel
+    from rewriter.backends.llvm.kernel import Kernel
 
     def work(x):
         product = x.T @ x

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 
 import rewriter as rw
-from rewriter.formats.tff.computations import decode
-from rewriter.formats.tff.decoding import DTYPE_NAMES
-from rewriter.formats.tff.messages import message_class
+from rewriter.importers.tff.computations import decode
+from rewriter.importers.tff.decoding import DTYPE_NAMES
+from rewriter.importers.tff.messages import message_class
 
 DTYPE_NUMBERS = {name: number for number, name in DTYPE_NAMES.items()}
 Computation = message_class("Computation")

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import rewriter as rw
-from rewriter.formats.tff import files, limits
-from rewriter.formats.tff.execution import TRANSLATIONS
-from rewriter.formats.tff.messages import message_class
+from rewriter.importers.tff import files, limits
+from rewriter.importers.tff.execution import TRANSLATIONS
+from rewriter.importers.tff.messages import message_class
 from tests.tff_import import building as b
 
 ROUND = b.training_round().SerializeToString()
@@ -68,7 +68,9 @@ def test_other_files_do_not_look_like_tff(head):
 
 
 def test_telling_a_file_needs_no_protobuf():
-    code = "import sys, rewriter.api.importing, rewriter.formats.tff.files; assert 'google.protobuf' not in sys.modules"
+    code = (
+        "import sys, rewriter.api.importing, rewriter.importers.tff.files; assert 'google.protobuf' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
 
 

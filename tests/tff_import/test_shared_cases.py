@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rewriter as rw
-from rewriter.formats.tff.files import looks_like_tff
+from rewriter.importers.tff.files import looks_like_tff
 
 FOLDER = Path(__file__).resolve().parents[3] / "shared" / "tff_cases"
 CASES = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}

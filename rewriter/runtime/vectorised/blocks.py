@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rewriter.backends.batches import Batch, take
+from rewriter.graph.costs import Cost, size_in_bytes
 from rewriter.language.types import TensorType, leaves
 from rewriter.ops import Array
 from rewriter.runtime.cohort import Shard
-from rewriter.runtime.vectorised.batches import Batch, take
-from rewriter.runtime.vectorised.costs import Cost, size_in_bytes
 from rewriter.runtime.vectorised.reading import Reader, measure
 
 BLOCK_BYTES = 4 << 20

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.backends.batches import Batch, Sequences, Total, concatenate, spread, take, to_members
+from rewriter.backends.numpy.control import Runnable, fold
+from rewriter.graph.nodes import Node
 from rewriter.language.traversal import Recursion, trampoline
 from rewriter.language.types import StructType, TensorType
 from rewriter.ops import OPS, Array
 from rewriter.runtime.vectorised import laws
-from rewriter.runtime.vectorised.batches import Batch, Sequences, Total, concatenate, spread, take, to_members
-from rewriter.runtime.vectorised.control import Runnable, fold
-from rewriter.runtime.vectorised.graph import Node
 
 # How many clients in a row one lane of a fold takes.
 _GROUP = 16

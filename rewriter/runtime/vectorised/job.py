@@ -11,6 +11,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from rewriter.backends.batches import Batch, assemble
+from rewriter.graph.costs import Cost
 from rewriter.language.terms import Term
 from rewriter.language.types import FunctionType
 from rewriter.ops import Array
@@ -18,10 +20,8 @@ from rewriter.runtime.cohort import Shard
 from rewriter.runtime.progress import Progress
 from rewriter.runtime.settings import Settings, cores
 from rewriter.runtime.vectorised import blocks
-from rewriter.runtime.vectorised.batches import Batch, assemble
 from rewriter.runtime.vectorised.blocks import Window
 from rewriter.runtime.vectorised.collectors import COLLECTORS, Bound, Fold
-from rewriter.runtime.vectorised.costs import Cost
 from rewriter.runtime.vectorised.plan import Pass, Plan, held_inputs, item_inputs
 from rewriter.runtime.vectorised.reading import measure
 from rewriter.runtime.vectorised.threads import map_in_order, serial_blas

@@ -6,14 +6,14 @@ from functools import cache, cached_property
 from typing import Any
 
 from rewriter import extras
+from rewriter.backends.numpy.machine import assemble_code
+from rewriter.graph.costs import Cost, estimate, native_threshold, size_in_bytes
+from rewriter.graph.lowering import Lowering
+from rewriter.graph.nodes import SINKS, Node, Value
+from rewriter.graph.routines import schedule
 from rewriter.language.terms import Term
 from rewriter.language.traversal import postorder
 from rewriter.language.types import CLIENTS, FederatedType, FunctionType, StructType, TensorType
-from rewriter.runtime.vectorised.costs import Cost, estimate, native_threshold, size_in_bytes
-from rewriter.runtime.vectorised.graph import SINKS, Node, Value
-from rewriter.runtime.vectorised.lowering import Lowering
-from rewriter.runtime.vectorised.machine import assemble_code
-from rewriter.runtime.vectorised.routines import schedule
 
 
 class Plan:
@@ -90,7 +90,7 @@ class Pass:
         """The `Hybrid` for `work`, if it can have one."""
         if self.has_foreign or not extras.installed("llvmlite"):
             return None
-        from rewriter.runtime.native.hybrid import Hybrid
+        from rewriter.backends.llvm.hybrid import Hybrid
 
         return Hybrid.of(self.routine, [_sums_floats(sink) for sink in self.sinks for _ in item_inputs(sink)])
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.backends.batches import Batch, Sequences, concatenate, is_ragged, ragged
 from rewriter.language.types import SequenceType, StructType, TensorType, Type, leaves
+from rewriter.language.values import copied
 from rewriter.ops import Array
 from rewriter.runtime.cohort import ClientArgument, Columns, Shard, first_array
-from rewriter.runtime.conversion import Mismatch, cast, copied, fields_of, fits, items_of, to_tensor
-from rewriter.runtime.vectorised.batches import Batch, Sequences, concatenate, is_ragged, ragged
+from rewriter.runtime.conversion import Mismatch, cast, fields_of, fits, items_of, to_tensor
 
 # Python objects take many times the memory of their batch, so an iterator is drawn this many at a time.
 _DRAW = 8192

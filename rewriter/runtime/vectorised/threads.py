@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
-from rewriter.runtime.vectorised.control import abandon
+from rewriter.backends.numpy.control import abandon
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

@@ -1,0 +1,161 @@
+"""One value for each of many lanes. A lane is a client, or an element of a client's sequence.
+
+A batch of tensors is an array with the lanes on axis 0; if their shapes differ, it is a vector of arrays.
+A batch of length 1 serves for every lane, so that shared values are never copied.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rewriter.language.types import SequenceType, Type, leaves
+from rewriter.language.values import flatten, nest
+from rewriter.ops import Array
+
+Batch: TypeAlias = Any
+Lanes: TypeAlias = Array | slice
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """A batch of sequences: runs of one pool of elements. The pool has a batch for each leaf, unless it is empty."""
+
+    starts: Array
+    lengths: Array
+    pool: Sequence[Batch]
+
+    @classmethod
+    def packed(cls, lengths: Array, pool: Sequence[Batch]) -> "Sequences":
+        return cls(np.cumsum(lengths) - lengths, lengths, pool)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, lanes: Lanes) -> "Sequences":
+        return Sequences(self.starts[lanes], self.lengths[lanes], self.pool)
+
+    def elements(self) -> tuple[int, list[Batch]]:
+        """The number of elements in all lanes, and those elements in order."""
+        total = int(self.lengths.sum())
+        shifts = self.starts - (np.cumsum(self.lengths) - self.lengths)
+        if not shifts.any():
+            return total, take(self.pool, slice(total))
+        return total, take(self.pool, np.arange(total) + np.repeat(shifts, self.lengths))
+
+
+@dataclass(frozen=True)
+class Total:
+    """A batch of floats that were added up, in float64, as they were made."""
+
+    value: Array
+
+
+def is_ragged(batch: Batch) -> bool:
+    return type(batch) is np.ndarray and batch.dtype.hasobject
+
+
+def take(batches: Sequence[Batch], lanes: Lanes) -> list[Batch]:
+    return [batch if len(batch) == 1 else batch[lanes] for batch in batches]
+
+
+def spread(batch: Batch, count: int) -> Batch:
+    """A batch of exactly `count` lanes."""
+    if len(batch) == count:
+        return batch
+    if isinstance(batch, Sequences):
+        return batch[np.zeros(count, np.intp)]
+    return np.broadcast_to(batch, (count, *batch.shape[1:]))
+
+
+def tensors(batch: Array, count: int) -> list[Array]:
+    """Each lane's tensor."""
+    if len(batch) < count:
+        return tensors(batch, 1) * count
+    return list(batch) if batch.ndim > 1 or batch.dtype.hasobject else [batch[i, ...] for i in range(count)]
+
+
+def stack(arrays: Sequence[Array]) -> Array:
+    if len(arrays) == 1:
+        return np.asarray(arrays[0], order="C")[np.newaxis]
+    shape = arrays[0].shape
+    return np.array(arrays) if all(array.shape == shape for array in arrays) else ragged(arrays)
+
+
+def ragged(arrays: Sequence[Array]) -> Array:
+    return np.fromiter(arrays, object, len(arrays))
+
+
+def from_members(members: Sequence[Any], type_: Type, lazily: bool = False) -> list[Batch]:
+    """A batch for each leaf of the interpreter's values. With `lazily`, tensors of unknown shape are not stacked."""
+    batches: list[Batch] = []
+    for column, leaf in zip(zip(*map(flatten, members)), leaves(type_)):
+        if isinstance(leaf, SequenceType):
+            pool = from_members([element for each in column for element in each], leaf.element, lazily)
+            batches.append(Sequences.packed(np.fromiter(map(len, column), np.int64), pool))
+        else:
+            batches.append(ragged(column) if lazily and None in getattr(leaf, "shape", ()) else stack(column))
+    return batches
+
+
+def to_members(batches: Sequence[Batch], type_: Type, count: int) -> list[Any]:
+    """The inverse of `from_members`. The members may be views of the batches."""
+    columns: list[list[Any]] = []
+    for batch, leaf in zip(batches, leaves(type_)):
+        if isinstance(batch, Sequences):
+            total, pool = batch.elements()
+            elements = iter(to_members(pool, leaf.parts[0], total) if total else ())
+            columns.append([list(itertools.islice(elements, size)) for size in batch.lengths] * (count // len(batch)))
+        else:
+            columns.append(tensors(batch, count))
+    return [nest(type_, row) for row in zip(*columns)] if columns else [nest(type_, ())] * count
+
+
+def concatenate(parts: Sequence[tuple[int, Sequence[Batch]]]) -> list[Batch]:
+    """Joins lists of batches end to end. Each list comes with its number of lanes."""
+    if len(parts) == 1:
+        return list(parts[0][1])
+    joined: list[Batch] = []
+    for column in zip(*([spread(batch, count) for batch in batches] for count, batches in parts)):
+        if isinstance(column[0], Sequences):
+            pools = [pool for pool in map(Sequences.elements, column) if pool[0]]
+            joined.append(Sequences.packed(np.concatenate([x.lengths for x in column]), concatenate(pools)))
+        elif len({(is_ragged(batch), batch.shape[1:]) for batch in column}) == 1:
+            joined.append(np.concatenate(column))
+        else:
+            joined.append(ragged([tensor for batch in column for tensor in tensors(batch, len(batch))]))
+    return joined
+
+
+def assemble(parts: Sequence[tuple[Array, Sequence[Batch]]]) -> list[Batch]:
+    """Puts together lists of batches that each cover the lanes given with them."""
+    order = np.concatenate([lanes for lanes, _ in parts])
+    joined = concatenate([(len(lanes), batches) for lanes, batches in parts])
+    if (order[1:] > order[:-1]).all():
+        return joined
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order))
+    return take(joined, inverse)
+
+
+def group_by_shape(batches: Sequence[Batch], count: int) -> list[Array]:
+    """The lanes, in groups within which each batch has one shape."""
+    shapes = [[tensor.shape for tensor in batch] for batch in batches if is_ragged(batch) and len(batch) > 1]
+    if not shapes:
+        return [np.arange(count)]
+    groups = defaultdict(list)
+    for lane, key in enumerate(zip(*shapes)):
+        groups[key].append(lane)
+    return [np.array(lanes) for lanes in groups.values()]
+
+
+def stacked(batches: Sequence[Batch]) -> list[Batch]:
+    return [stack(list(batch)) if is_ragged(batch) else batch for batch in batches]
+
+
+def uniform_groups(batches: Sequence[Batch], count: int) -> Iterator[tuple[Array, list[Batch]]]:
+    for lanes in group_by_shape(batches, count):
+        yield lanes, stacked(take(batches, lanes))

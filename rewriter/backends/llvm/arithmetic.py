@@ -1,0 +1,224 @@
+"""The elementwise operations, on vectors."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rewriter.backends.llvm.ir import BOOL, Uncovered, Vector
+
+_LN2 = math.log(2)
+# ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
+_LN2_PARTS = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+
+
+def cast(x: Vector, dtype: Any) -> Vector:
+    target = x.of(dtype)
+    wider = target.dtype.itemsize > x.dtype.itemsize or x.dtype == BOOL
+    if target.dtype == BOOL:
+        return x.compare("ne", 0)
+    if x.is_float and not target.is_float:
+        name = f"fpto{'s' if target.dtype.kind == 'i' else 'u'}i.sat.{target.suffix}.{x.suffix}"
+        return Vector(x.function, target.dtype, x.width, x.function.call(name, target.type_, str(x)))
+    if x.is_float:
+        return x.convert("fpext" if wider else "fptrunc", dtype)
+    if target.is_float:
+        return x.convert("sitofp" if x.dtype.kind == "i" else "uitofp", dtype)
+    return x.convert(("sext" if x.dtype.kind == "i" else "zext") if wider else "trunc", dtype)
+
+
+def add(x: Vector, y: Vector) -> Vector:
+    return x | y if x.dtype == BOOL else x + y
+
+
+def multiply_add(total: Vector, x: Vector, y: Vector) -> Vector:
+    return x.intrinsic("fmuladd", y, total) if x.is_float else add(total, x * y)
+
+
+def extreme(which: str, x: Vector, y: Vector) -> Vector:
+    """`which` is "min" or "max". NaN spreads, and -0.0 is below 0.0."""
+    return x.intrinsic(extreme_name(which, x), y)
+
+
+def ranked(which: str, x: Vector) -> Vector:
+    """Floats as integers in the same order, with NaN the most extreme. Integers are far quicker to compare."""
+    limits = np.iinfo(f"i{x.dtype.itemsize}")
+    return _isnan(x).choose(limits.max if which == "max" else limits.min, _mirrored(_bits(x)))
+
+
+def unranked(dtype: np.dtype[Any], rank: Vector) -> Vector:
+    return _mirrored(rank).convert("bitcast", dtype)
+
+
+def _mirrored(bits: Vector) -> Vector:
+    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
+
+
+def extreme_name(which: str, x: Vector) -> str:
+    return f"{which}imum" if x.is_float else ("s" if x.dtype.kind == "i" else "u") + which
+
+
+def _numpy_extreme(which: str, x: Vector, y: Vector) -> Vector:
+    """Which of 0.0 and -0.0 NumPy chooses depends on the processor, so this asks it."""
+    zeros = np.array([0.0, -0.0]).astype(x.dtype)
+    first, second = np.signbit(getattr(np, f"{which}imum")(zeros, zeros[::-1].copy()))
+    if first == second:
+        return extreme(which, x, y)
+    relation = ("g" if which == "max" else "l") + ("t" if first else "e")
+    return (x.compare(relation, y) | _isnan(x)).choose(x, y)
+
+
+def _skipping_nan(which: str, x: Vector, y: Vector) -> Vector:
+    return _isnan(x).choose(y, _isnan(y).choose(x, _numpy_extreme(which, x, y)))
+
+
+def _isnan(x: Vector) -> Vector:
+    return x.compare("ne", x)
+
+
+def _absolute(x: Vector) -> Vector:
+    return x.intrinsic("fabs") if x.is_float else x.compare("lt", 0).choose(-x, x)
+
+
+def _isinf(x: Vector) -> Vector:
+    return _absolute(x).compare("eq", np.inf) if x.is_float else _isnan(x)
+
+
+def _sign(x: Vector) -> Vector:
+    return x.compare("gt", 0).choose(1, x.compare("lt", 0).choose(-1, _isnan(x).choose(x, 0)))
+
+
+def _shift(left: bool, x: Vector, y: Vector) -> Vector:
+    bits = 8 * x.dtype.itemsize
+    beyond = x >> (bits - 1) if x.dtype.kind == "i" and not left else x.like(0)
+    return y.convert("", f"u{y.dtype.itemsize}").compare("lt", bits).choose(x << y if left else x >> y, beyond)
+
+
+def _bits(x: Vector) -> Vector:
+    return x.convert("bitcast", f"i{x.dtype.itemsize}")
+
+
+def _polynomial(x: Vector, coefficients: list[float]) -> Vector:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.intrinsic("fmuladd", x, coefficient)
+    return result
+
+
+def _exp_parts(x: Vector) -> tuple[Vector, Vector, Vector]:
+    """`(m, a, b)` such that exp(x) is (1 + m) * a * b. Two powers of two reach further than one."""
+    info, (high, low) = np.finfo(x.dtype), _LN2_PARTS[x.dtype.itemsize]
+    most, least = (info.maxexp + 1) * _LN2, (info.minexp - info.nmant - 2) * _LN2
+    x = x.compare("gt", most).choose(most, x.compare("lt", least).choose(least, x))
+    # Adding this rounds to a whole number, which the low bits then hold.
+    shifter = x.like(1.5 * 2.0**info.nmant)
+    shifted = x.intrinsic("fmuladd", 1 / _LN2, shifter)
+    whole, exponent = shifted - shifter, _bits(shifted) - _bits(shifter)
+    rest = whole.intrinsic("fmuladd", -low, whole.intrinsic("fmuladd", -high, x))
+    series = _polynomial(rest, [1 / math.factorial(n) for n in range(2, 8 if x.dtype.itemsize == 4 else 14)])
+    half = exponent >> 1
+    a, b = (((each + (info.maxexp - 1)) << info.nmant).convert("bitcast", x.dtype) for each in (half, exponent - half))
+    return series.intrinsic("fmuladd", rest * rest, rest), a, b
+
+
+def _exp(x: Vector) -> Vector:
+    m, a, b = _exp_parts(x)
+    return m.intrinsic("fmuladd", a, a) * b
+
+
+def _tanh(x: Vector) -> Vector:
+    size = _absolute(x)
+    m, a, b = _exp_parts(size.compare("gt", 20).choose(20, size) * 2)
+    expm1 = m.intrinsic("fmuladd", a * b, a * b - 1)
+    return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
+
+
+def _log(x: Vector) -> Vector:
+    """With x = 2^k (1 + f) and s = f / (2 + f), log(1 + f) is 2 atanh(s)."""
+    info, (high, low) = np.finfo(x.dtype), _LN2_PARTS[x.dtype.itemsize]
+    tiny = x.compare("lt", info.smallest_normal)
+    bits = _bits(tiny.choose(x * 2.0**64, x))
+    exponent = (bits - _bits(x.like(math.sqrt(0.5)))) >> info.nmant
+    f = (bits - (exponent << info.nmant)).convert("bitcast", x.dtype) - 1
+    k = cast(tiny.choose(exponent - 64, exponent), x.dtype)
+    s = f / (f + 2)
+    tail = s * s * _polynomial(s * s, [2 / n for n in range(3, 11 if x.dtype.itemsize == 4 else 23, 2)])
+    result = k.intrinsic("fmuladd", high, f - (s * (f - tail) - k * low))
+    special = x.compare("eq", 0).choose(-np.inf, x.compare("lt", 0).choose(np.nan, x))
+    return (x.compare("gt", 0) & x.compare("lt", np.inf)).choose(result, special)
+
+
+def _log1p(x: Vector) -> Vector:
+    rounded = x + 1
+    corrected = _log(rounded) + (x - (rounded - 1)) / rounded
+    usual = rounded.compare("gt", 0) & rounded.compare("lt", np.inf)
+    return x.compare("eq", 0).choose(x, usual.choose(corrected, _log(rounded)))
+
+
+def _of_floats(function: Callable[..., Vector]) -> Callable[..., Vector]:
+    def checked(x: Vector, *others: Vector) -> Vector:
+        if not x.is_float:
+            raise Uncovered(f"this operation on {x.dtype}")
+        return function(x, *others)
+
+    return checked
+
+
+def _rounding(name: str, x: Vector) -> Vector:
+    return x.intrinsic(name) if x.is_float else x
+
+
+def _comparison(relation: str, x: Vector, y: Vector) -> Vector:
+    return x.compare(relation, y)
+
+
+# A float's power is covered where the exponent is one of these constants.
+POWERS: dict[float, Callable[[Vector], Vector]] = {
+    2.0: _of_floats(lambda x: x * x),
+    -1.0: _of_floats(lambda x: 1 / x),
+    0.5: _of_floats(lambda x: x.compare("eq", -np.inf).choose(-x, x.intrinsic("sqrt") + 0)),
+}
+
+ELEMENTWISE: dict[str, Callable[..., Vector]] = {
+    "add": add,
+    "subtract": lambda x, y: x - y,
+    "multiply": lambda x, y: x * y,
+    "divide": lambda x, y: x / y,
+    "negative": lambda x: -x,
+    "square": lambda x: x * x,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "reciprocal": POWERS[-1.0],
+    "absolute": _absolute,
+    "sign": _sign,
+    "copysign": lambda x, y: x.intrinsic("copysign", _isnan(y).choose(1, y)),
+    **{name: partial(_rounding, name) for name in ("floor", "ceil", "trunc", "rint")},
+    "least": partial(extreme, "min"),
+    "greatest": partial(extreme, "max"),
+    "minimum": partial(_numpy_extreme, "min"),
+    "maximum": partial(_numpy_extreme, "max"),
+    "fmin": partial(_skipping_nan, "min"),
+    "fmax": partial(_skipping_nan, "max"),
+    "exp": _exp,
+    "log": _log,
+    "log1p": _log1p,
+    "tanh": _tanh,
+    "equal": partial(_comparison, "eq"),
+    "not_equal": partial(_comparison, "ne"),
+    "less": partial(_comparison, "lt"),
+    "less_equal": partial(_comparison, "le"),
+    "greater": partial(_comparison, "gt"),
+    "greater_equal": partial(_comparison, "ge"),
+    "isnan": _isnan,
+    "isinf": _isinf,
+    "isfinite": lambda x: ~(_isnan(x) | _isinf(x)),
+    **dict.fromkeys(("logical_and", "bitwise_and"), lambda x, y: x & y),
+    **dict.fromkeys(("logical_or", "bitwise_or"), lambda x, y: x | y),
+    **dict.fromkeys(("logical_xor", "bitwise_xor"), lambda x, y: x ^ y),
+    **dict.fromkeys(("logical_not", "invert"), lambda x: ~x),
+    "left_shift": partial(_shift, True),
+    "right_shift": partial(_shift, False),
+    "where": Vector.choose,
+    "cast": cast,
+}

@@ -1,0 +1,129 @@
+"""Compiles a routine to machine code, and calls that on batches."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from rewriter.backends.batches import Batch, Sequences, Total, is_ragged
+from rewriter.backends.llvm.loops import Processor
+from rewriter.backends.llvm.memory import ALIGNMENT
+from rewriter.backends.llvm.writer import Writer
+from rewriter.backends.numpy.control import check_abandoned
+from rewriter.graph.costs import estimate
+from rewriter.graph.routines import Routine
+from rewriter.language.types import TensorType, Type, leaves
+from rewriter.ops import Array
+
+# A call returns to Python, which may have been interrupted, after about this much work.
+_WORK_PER_CALL = 1 << 28
+_MAX_WORKSPACE_BYTES = 1 << 28
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2, ctypes.c_int64)
+_compiling = threading.Lock()
+
+
+@functools.cache
+def _host() -> tuple[str, Processor]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features()
+    return features.flatten(), Processor(64, 24) if features.get("avx512f") else Processor(32, 10)
+
+
+class Kernel:
+    """A routine as machine code. It runs without Python's lock, and gives the `Total` of each `summed` result."""
+
+    def __init__(self, routine: Routine, summed: Sequence[bool]) -> None:
+        with _compiling:
+            features, processor = _host()
+            writer = Writer(routine, summed, processor)
+            module = llvm.parse_assembly(writer.text)
+            module.verify()
+            target = llvm.Target.from_triple(llvm.get_process_triple())
+            machine = target.create_target_machine(llvm.get_host_cpu_name(), features, opt=2, jit=True)
+            self._engine = llvm.create_mcjit_compiler(module, machine)
+            self._engine.finalize_object()
+        self._function = _SIGNATURE(self._engine.get_function_address("run"))
+        self._buffers, self._least_bound = writer.workspace.buffers, writer.workspace.least_bound
+        self._constants = [value.constant for value in writer.constants]
+        self._types = [x.type_ for x in (*routine.parameters, *routine.captures, *writer.constants)]
+        self._types += writer.result_types
+        self._summed, self._result_types = summed, writer.result_types
+        self._work = functools.cache(lambda bound: estimate(routine, bound).work + 1)
+
+    def run(self, count: int, inputs: Sequence[Batch]) -> list[Batch] | None:
+        """The results, or None if a client fails or needs what only NumPy does."""
+        results = [
+            np.full((1, *type_.shape), -0.0) if summed else np.empty((count, *type_.shape), type_.dtype)
+            for type_, summed in zip(self._result_types, self._summed)
+        ]
+        tables = _Tables()
+        for batch, type_ in zip([*inputs, *self._constants, *results], self._types):
+            tables.add(batch, type_)
+        bound = -(-max(tables.largest, self._least_bound) // 16) * 16
+        sizes = [-(-buffer.size * bound**buffer.unknowns // ALIGNMENT) * ALIGNMENT for buffer in self._buffers]
+        if sum(sizes) > _MAX_WORKSPACE_BYTES:
+            return None
+        workspace = np.empty(sum(sizes) + ALIGNMENT, np.uint8)
+        buffers = np.cumsum([-(-_address(workspace) // ALIGNMENT) * ALIGNMENT, *sizes], dtype=np.int64)
+        heads = np.array(tables.heads, np.int64)
+        step = max(1, _WORK_PER_CALL // self._work(1 << (bound - 1).bit_length()))
+        for first in range(0, count, step):
+            check_abandoned()
+            if self._function(first, min(step, count - first), _address(heads), _address(buffers), bound):
+                return None
+        return [Total(result[0, ...]) if summed else result for result, summed in zip(results, self._summed)]
+
+
+def _address(array: Array) -> int:
+    return array.ctypes.data
+
+
+class _Tables:
+    """Describes batches to machine code, and keeps alive what it points to."""
+
+    def __init__(self) -> None:
+        self.heads: list[int] = []
+        self.largest = 1
+        self._kept: list[Any] = []
+
+    def add(self, batch: Batch | None, type_: Type) -> None:
+        rows = np.zeros((1, 1), np.int64)
+        if isinstance(batch, Sequences):
+            # The pool may be a whole window's.
+            batch = Sequences.packed(batch.lengths, batch.elements()[1])
+            rows = np.stack([batch.starts, batch.lengths], axis=1, dtype=np.int64)
+        elif batch is not None:
+            assert isinstance(type_, TensorType)
+            rows = self._tensor_rows(batch, type_)
+        self._kept.append(rows)
+        self.heads += [_address(rows), rows.strides[0] if len(rows) > 1 else 0]
+        if not isinstance(type_, TensorType):
+            for i, leaf in enumerate(leaves(type_.parts[0])):
+                self.add(batch.pool[i] if batch is not None and batch.lengths.any() else None, leaf)
+
+    def _tensor_rows(self, batch: Array, type_: TensorType) -> Array:
+        unknown = [axis for axis, size in enumerate(type_.shape) if size is None]
+        if len(batch) == 1 and not is_ragged(batch):
+            arrays = [np.ascontiguousarray(batch, type_.dtype)]
+            rows = np.array([[_address(arrays[0]), *[batch.shape[1 + axis] for axis in unknown]]], np.int64)
+        elif is_ragged(batch):
+            arrays = [np.asarray(tensor, type_.dtype, order="C") for tensor in batch]
+            rows = np.array([(_address(array), *array.shape) for array in arrays], np.int64)
+            rows = np.ascontiguousarray(rows[:, [0, *[1 + axis for axis in unknown]]])
+        else:
+            arrays, rows = (
+                [np.ascontiguousarray(batch, type_.dtype)],
+                np.empty((len(batch), 1 + len(unknown)), np.int64),
+            )
+            rows[:, 0] = _address(arrays[0]) + np.arange(len(batch), dtype=np.int64) * arrays[0][:1].nbytes
+            rows[:, 1:] = [batch.shape[1 + axis] for axis in unknown]
+        self._kept.append(arrays)
+        if unknown:
+            self.largest = int(rows[:, 1:].max(initial=self.largest))
+        return rows

@@ -1,0 +1,214 @@
+"""Writes a routine as an LLVM function that runs it for one client after another.
+
+    i32 run(i64 first, i64 count, ptr tables, ptr buffers, i64 bound)
+
+`tables` has an address and a row length for each leaf of the inputs, then of the constants, then of the results.
+A lane's row holds a tensor's address and its unknown dimensions, or a sequence's start and length.
+A sequence's table is followed by those of its elements.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rewriter.backends.llvm.arithmetic import cast
+from rewriter.backends.llvm.ir import Function, Size, Uncovered
+from rewriter.backends.llvm.loops import Processor, fill
+from rewriter.backends.llvm.memory import View, Workspace
+from rewriter.backends.llvm.operations import Operations
+from rewriter.graph.costs import estimate
+from rewriter.graph.nodes import Node, Value, shape_of
+from rewriter.graph.routines import Routine, reads
+from rewriter.language.types import SequenceType, TensorType, Type, leaves
+
+# Machine code cannot be interrupted, so after this much work in while loops it leaves the block to NumPy.
+_FUEL = 1 << 31
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    length: Size
+    element: Callable[[Size], list[Any]]
+
+
+class Writer:
+    """`text` is the function. `constants` are the inputs that it takes after the routine's own.
+
+    A result that is `summed` has one row for all lanes, of float64, which each client adds to.
+    """
+
+    def __init__(self, routine: Routine, summed: Sequence[bool], processor: Processor) -> None:
+        self.function = function = Function()
+        self.workspace = Workspace(function)
+        self.operations = Operations(function, self.workspace, processor)
+        used = (x for each in routine.nested() for step in each.steps for x in step.node.inputs)
+        results = (x for each in routine.nested() for x in each.results)
+        self.constants = [value for value in dict.fromkeys([*used, *results]) if value.constant is not None]
+        inputs = [*routine.parameters, *routine.captures, *self.constants]
+        self.result_types: list[Any] = [
+            TensorType("float64", shape_of(x)) if is_summed else x.type_
+            for x, is_summed in zip(routine.results, summed)
+        ]
+        self._fuel = function.emit("alloca i64", at_entry=True)
+        function.entry.append(f"store i64 {_FUEL}, ptr {self._fuel}")
+
+        def client(index: Size, _: Any) -> None:
+            lane, tables = function.add("%first", index), itertools.count()
+            given = [self._reader(value.type_, tables)(lane) for value in inputs]
+            self._constants = dict(zip(self.constants, given[len(inputs) - len(self.constants) :]))
+            for type_, is_summed, result in zip(self.result_types, summed, self._routine(routine, given)):
+                target = self._reader(type_, tables)(lane)
+                if is_summed:
+                    fill(processor, target, [target, result], lambda total, x: total + cast(x, total.dtype))
+                else:
+                    self.operations.copy(result, target)
+
+        function.loop("%count", 1, client)
+        self.text = function.text("run", "i64 %first, i64 %count, ptr %tables, ptr %buffers, i64 %bound")
+
+    def _reader(self, type_: Type, tables: Iterator[int]) -> Callable[[Size], Any]:
+        function, table = self.function, next(tables)
+        inner = (
+            [self._reader(leaf, tables) for leaf in leaves(type_.element)] if isinstance(type_, SequenceType) else []
+        )
+
+        def read(lane: Size) -> Any:
+            offset = function.multiply(lane, function.word("%tables", 2 * table + 1))
+            row = function.moved(function.word("%tables", 2 * table, "ptr"), offset)
+            if not isinstance(type_, TensorType):
+                start = function.word(row, 0)
+                return _Sequence(function.word(row, 1), lambda i: [each(function.add(start, i)) for each in inner])
+            words = itertools.count(1)
+            sizes = [function.word(row, next(words)) if size is None else size for size in type_.shape]
+            return View.packed(function, function.word(row, 0, "ptr"), type_.dtype, sizes)
+
+        return read
+
+    def _routine(self, routine: Routine, inputs: Sequence[Any]) -> list[Any]:
+        """The results, each held once for the caller."""
+        known: dict[Value, Any] = {**self._constants, **dict(zip([*routine.parameters, *routine.captures], inputs))}
+        last_use = {value: step for step in routine.steps for value in (*step.node.outputs, *reads(step))}
+        own, results = {value for step in routine.steps for value in step.node.outputs}, set(routine.results)
+        for step in routine.steps:
+            node, operands = step.node, [known[value] for value in step.node.inputs]
+            bodies = [_Body(self, inner, [known[value] for value in inner.captures]) for inner in step.routines]
+            try:
+                if node.kind not in _STEPS or not all(map(_is_covered, [*reads(step), *node.outputs])):
+                    raise Uncovered(node.kind)
+                known.update(zip(node.outputs, _STEPS[node.kind](self, node, operands, *bodies)))
+            except Uncovered as error:
+                error.node = node
+                raise
+            for value in dict.fromkeys([*reads(step), *node.outputs]):
+                if last_use[value] is step and value in own and value not in results:
+                    self.workspace.release(known[value])
+        returned = [self.workspace.hold(known[value]) for value in routine.results]
+        self.workspace.release(*(known[value] for value in dict.fromkeys(routine.results) if value in own))
+        return returned
+
+    def _variables(self, values: Sequence[Any]) -> list[View]:
+        if not all(isinstance(value, View) for value in values):
+            raise Uncovered("a sequence that changes in a loop")
+        return [self.operations.copied(value) for value in values]
+
+    def _static(self, value: Value, *leading: Size) -> View:
+        type_ = value.type_
+        if not isinstance(type_, TensorType) or None in type_.shape[len(leading) :]:
+            raise Uncovered("control flow that decides a shape")
+        return self.workspace.allocate(type_.dtype, [*leading, *(size or 0 for size in type_.shape[len(leading) :])])
+
+    def _assign(self, targets: Sequence[View], results: list[View]) -> None:
+        """Moves results into their variables, all at once: a result may be a view of another's variable."""
+        buffers = {target.buffer for target in targets}
+        for i, (target, result) in enumerate(zip(targets, results)):
+            if result != target and result.buffer in buffers:
+                results[i] = self.operations.copied(result)
+                self.workspace.release(result)
+        for target, result in zip(targets, results):
+            for own, size in zip(result.sizes, target.sizes):
+                self.function.require(own, "eq", size)
+            if result != target:
+                self.operations.copy(result, target)
+        self.workspace.release(*results)
+
+    def cond(self, node: Node, operands: list[View], if_true: "_Body", if_false: "_Body") -> list[View]:
+        outputs, otherwise, done = list(map(self._static, node.outputs)), self.function.name(), self.function.name()
+        self.function.branch(operands[0].load().first(), otherwise)
+        for branch, following in (if_true, otherwise), (if_false, done):
+            self._assign(outputs, branch())
+            self.function.jump(done)
+            self.function.begin(following)
+        return outputs
+
+    def while_loop(self, _: Node, operands: list[View], test: "_Body", step: "_Body") -> list[View]:
+        function, state = self.function, self._variables(operands)
+        head, done = function.name(), function.name()
+        function.jump(head)
+        function.begin(head)
+        (going,) = test(*state)
+        function.branch(going.load().first(), done)
+        self.workspace.release(going)
+        burnt = 64 + estimate(step.routine, 64).work + estimate(test.routine, 64).work
+        left = function.add(function.word(self._fuel, 0), -min(burnt, _FUEL))
+        function.require(left, "sgt", 0)
+        function.lines.append(f"store i64 {left}, ptr {self._fuel}")
+        self._assign(state, step(*state))
+        function.jump(head)
+        function.begin(done)
+        return state
+
+    def scan(self, node: Node, operands: list[View], step: "_Body") -> list[View]:
+        size = node.detail
+        carry, xs, length = self._variables(operands[:size]), operands[size:], operands[size].sizes[0]
+        for x in xs:
+            self.function.require(x.sizes[0], "eq", length)
+        stacked = [self._static(value, length) for value in node.outputs[size:]]
+
+        def row(index: Size, _: Any) -> None:
+            self._assign(
+                [*carry, *(each.at(0, index) for each in stacked)], step(*carry, *(x.at(0, index) for x in xs))
+            )
+
+        self.function.loop(length, 1, row)
+        return carry + stacked
+
+    def reduce(self, _: Node, operands: list[Any], step: "_Body") -> list[View]:
+        sequence, state = operands[0], self._variables(operands[1:])
+        self.function.loop(sequence.length, 1, lambda i, _: self._assign(state, step(*state, *sequence.element(i))))
+        return state
+
+    def at(self, _: Node, operands: list[Any]) -> Any:
+        sequence, index = operands[0], operands[1].load().first()
+        self.function.require(index, "ult", sequence.length)
+        return sequence.element(index)
+
+
+def _is_covered(value: Value) -> bool:
+    def covers(type_: Type) -> bool:
+        if isinstance(type_, TensorType):
+            return 0 not in type_.shape and type_.dtype.name not in ("str", "float16")
+        return isinstance(type_, SequenceType) and all(map(covers, leaves(type_.element)))
+
+    return covers(value.type_)
+
+
+@dataclass(frozen=True)
+class _Body:
+    writer: Writer
+    routine: Routine
+    captures: Sequence[Any]
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        return self.writer._routine(self.routine, [*arguments, *self.captures])
+
+
+_STEPS: dict[str, Callable[..., Any]] = {
+    "operation": lambda self, node, operands: [self.operations.apply(node, operands)],
+    "length": lambda self, node, operands: [self.operations.integer(operands[0].length)],
+    "cond": Writer.cond,
+    "while": Writer.while_loop,
+    "scan": Writer.scan,
+    "reduce": Writer.reduce,
+    "at": Writer.at,
+}

@@ -1,0 +1,1 @@
+"""Runs any routine, on NumPy, for a block of clients at a time."""

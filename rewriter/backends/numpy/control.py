@@ -1,0 +1,238 @@
+"""Control flow on batches. Each lane runs only what it would have run alone.
+
+Each function takes a node, the code of its bodies, the number of lanes, and the batches that the step reads.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from rewriter.backends.batches import (
+    Batch,
+    Lanes,
+    Sequences,
+    assemble,
+    concatenate,
+    from_members,
+    is_ragged,
+    spread,
+    stack,
+    take,
+    tensors,
+    to_members,
+    uniform_groups,
+)
+from rewriter.graph.nodes import Node
+from rewriter.language.traversal import Recursion
+from rewriter.language.values import copied, zeros
+from rewriter.ops import Array
+
+
+class Runnable(Protocol):
+    captured: int
+
+    def __call__(self, count: int, inputs: Sequence[Batch]) -> Recursion[list[Batch]]: ...
+
+
+class Abandoned(BaseException):
+    """Ends a thread's work once its run has failed or been interrupted."""
+
+
+abandon: ContextVar[threading.Event | None] = ContextVar("abandon", default=None)
+
+
+def check_abandoned() -> None:
+    event = abandon.get()
+    if event and event.is_set():
+        raise Abandoned
+
+
+def _cond(_: Node, if_true: Runnable, if_false: Runnable, count: int, batches: list[Batch]) -> Recursion[list[Batch]]:
+    predicate, split = batches[0], 1 + if_true.captured
+    parts = []
+    for branch, chosen, captures in (if_true, predicate, batches[1:split]), (if_false, ~predicate, batches[split:]):
+        lanes = np.flatnonzero(chosen)
+        if len(lanes) == len(predicate):
+            return (yield branch(count, captures))  # type: ignore[no-any-return]
+        if len(lanes):
+            parts.append((lanes, (yield branch(len(lanes), take(captures, lanes)))))
+    return assemble(parts)
+
+
+def _while(node: Node, test: Runnable, step: Runnable, count: int, batches: list[Batch]) -> Recursion[list[Batch]]:
+    size = len(node.inputs)
+    state, for_test, for_step = batches[:size], batches[size : size + test.captured], batches[size + test.captured :]
+    lanes = np.arange(count)
+    parts: list[tuple[Array, list[Batch]]] = []
+    while True:
+        check_abandoned()
+        (going,) = yield test(len(lanes), state + for_test)
+        if not going.all():
+            if not going.any():
+                return assemble([*parts, (lanes, state)])
+            done, going = np.flatnonzero(~going), np.flatnonzero(going)
+            parts.append((lanes[done], take(state, done)))
+            lanes, state = lanes[going], take(state, going)
+            for_test, for_step = take(for_test, going), take(for_step, going)
+        state = yield step(len(lanes), state + for_step)
+
+
+def _scan(node: Node, step: Runnable, count: int, batches: list[Batch]) -> Recursion[list[Batch]]:
+    if any(map(is_ragged, batches)):
+        parts = []
+        for lanes, group in uniform_groups(batches, count):
+            parts.append((lanes, (yield _scan(node, step, len(lanes), group))))
+        return assemble(parts)
+    size = node.detail
+    carry, xs, captures = batches[:size], batches[size : len(node.inputs)], batches[len(node.inputs) :]
+    lengths = sorted({x.shape[1] for x in xs})
+    if len(lengths) > 1:
+        raise ValueError(f"scan takes tensors of one length, not {lengths}")
+    rows = []
+    for i in range(lengths[0]):
+        check_abandoned()
+        results = yield step(count, [*carry, *[x[:, i] for x in xs], *captures])
+        carry = results[:size]
+        rows.append(results[size:])
+    if not rows:
+        return carry + [zeros(output.type_)[np.newaxis] for output in node.outputs[size:]]
+    return carry + [_stack_rows(column) for column in zip(*rows)]
+
+
+def _stack_rows(rows: Sequence[Array]) -> Array:
+    count = max(map(len, rows))
+    if any(map(is_ragged, rows)):
+        return stack([np.stack(own) for own in zip(*[tensors(row, count) for row in rows])])
+    return np.stack([spread(row, count) for row in rows], axis=1)
+
+
+def _map(_: Node, function: Runnable, count: int, batches: list[Batch]) -> Recursion[list[Batch]]:
+    sequences, captures = spread(batches[0], count), batches[1:]
+    total, pool = sequences.elements()
+    if not total:
+        return [Sequences.packed(sequences.lengths, ())]
+    owners = np.repeat(np.arange(count), sequences.lengths)
+    # Each element needs a copy of what its lane captures, so the elements go in runs that keep those copies small.
+    copied = sum(x.nbytes // len(x) for x in captures if len(x) > 1 and isinstance(x, np.ndarray))
+    run, parts = max(count, (1 << 22) // (copied + 1)), []
+    for start in range(0, total, run):
+        lanes = owners[start : start + run]
+        inputs = take(pool, slice(start, start + run)) + take(captures, lanes)
+        parts.append((len(lanes), (yield function(len(lanes), inputs))))
+    return [Sequences.packed(sequences.lengths, concatenate(parts))]
+
+
+def fold(
+    step: Runnable, count: int, sequences: Sequences, state: list[Batch], captures: list[Batch]
+) -> Recursion[list[Batch]]:
+    """Folds each lane's sequence. The longest go first, so that those still going are always a prefix."""
+    sequences, lanes = spread(sequences, count), np.arange(count)
+    if (sequences.lengths[1:] > sequences.lengths[:-1]).any():
+        lanes = np.argsort(-sequences.lengths, kind="stable")
+        sequences, state, captures = sequences[lanes], take(state, lanes), take(captures, lanes)
+    lengths, parts = sequences.lengths, []
+    for i in range(lengths[0]):
+        check_abandoned()
+        if lengths[count - 1] <= i:
+            going = int(np.count_nonzero(lengths[:count] > i))
+            parts.append((lanes[going:count], take(state, slice(going, count))))
+            count, state, captures = going, take(state, slice(going)), take(captures, slice(going))
+        state = yield step(count, state + take(sequences.pool, sequences.starts[:count] + i) + captures)
+    return assemble([(lanes[:count], state), *reversed(parts)])
+
+
+def _reduce(node: Node, step: Runnable, count: int, batches: list[Batch]) -> Recursion[list[Batch]]:
+    return fold(step, count, batches[0], batches[1 : len(node.inputs)], batches[len(node.inputs) :])
+
+
+def _at(_: Node, count: int, batches: list[Batch]) -> list[Batch]:
+    sequences, index = (spread(batch, count) for batch in batches)
+    for lane in np.flatnonzero((index < 0) | (index >= sequences.lengths)):
+        raise IndexError(f"a sequence of {sequences.lengths[lane]} elements has none at index {index[lane]}")
+    return take(sequences.pool, sequences.starts + index)
+
+
+def _keys(_: Node, count: int, batches: list[Batch]) -> list[Batch]:
+    keys, max_key = batches[0], batches[1][0]
+    if is_ragged(keys):
+        lengths, pool = np.fromiter(map(len, keys), np.int64), np.concatenate(list(keys))
+    else:
+        lengths, pool = np.full(len(keys), keys.shape[1]), keys.reshape(-1)
+    if pool.size and not 0 <= pool.min() <= pool.max() <= max_key:
+        raise ValueError(f"federated_select takes keys from 0 to max_key, {max_key}, not {pool}")
+    return [Sequences.packed(lengths, [pool])]
+
+
+def _foreign(node: Node, count: int, batches: list[Batch]) -> list[Batch]:
+    function, signature = node.detail.function, node.detail.type_signature
+    if signature.parameter is None:
+        return from_members([copied(function())], signature.result)
+    results = []
+    for argument in to_members(batches, signature.parameter, count):
+        check_abandoned()
+        # The function may write to what it is given, and use again what it returns.
+        results.append(copied(function(copied(argument))))
+    return from_members(results, signature.result)
+
+
+class _Work:
+    """Deferred work for some lanes. `done` is its results so far, with each lane's place in them or -1."""
+
+    def __init__(self, code: Runnable, count: int, captures: list[Batch]) -> None:
+        self.code, self.captures = code, captures
+        self.done: tuple[Array, int, list[Batch]] = np.full(count, -1), 0, []
+
+
+@dataclass(frozen=True)
+class _Handle:
+    """A batch of references to lanes of deferred work."""
+
+    work: _Work
+    lanes: Array
+
+    def __len__(self) -> int:
+        return len(self.lanes)
+
+    def __getitem__(self, lanes: Lanes) -> _Handle:
+        return _Handle(self.work, self.lanes[lanes])
+
+
+def _defer(_: Node, code: Runnable, count: int, batches: list[Batch]) -> list[Batch]:
+    return [_Handle(_Work(code, count, batches), np.arange(count))]
+
+
+def _force(_: Node, count: int, batches: list[Batch]) -> Recursion[list[Batch]]:
+    work, lanes = batches[0].work, batches[0].lanes
+    places, size, results = work.done
+    missing = np.unique(lanes[places[lanes] < 0])
+    if len(missing):
+        fresh = yield work.code(len(missing), take(work.captures, missing))
+        places = places.copy()
+        places[missing] = size + np.arange(len(missing))
+        results = concatenate([(size, results), (len(missing), fresh)]) if size else fresh
+        # One assignment, as threads share the work that depends on no client.
+        work.done = places, size + len(missing), results
+    return take(results, places[lanes])
+
+
+CONTROL: dict[str, Callable[..., Any]] = {
+    "cond": _cond,
+    "while": _while,
+    "scan": _scan,
+    "map": _map,
+    "reduce": _reduce,
+    "length": lambda _node, _count, batches: [batches[0].lengths],
+    "at": _at,
+    "keys": _keys,
+    "foreign": _foreign,
+    "defer": _defer,
+    "force": _force,
+    "close": lambda _node, _code, _count, batches: [batches],
+    "pass": lambda node, _count, batches: node.detail(batches),
+}

@@ -1,0 +1,1 @@
+"""The flat graph: what stands between terms and whatever runs, exports or differentiates them."""

@@ -1,0 +1,71 @@
+"""Estimates, from types alone, of the memory and the work that a routine takes for one lane."""
+
+import math
+from typing import NamedTuple
+
+from rewriter.graph.nodes import shape_of
+from rewriter.graph.routines import Routine, Step, reads
+from rewriter.language.types import SequenceType, TensorType, Type
+
+# Stands for the length of a sequence, and for the number of times that a while loop goes round.
+_SEVERAL = 8
+# Compiling one step takes about as long as NumPy takes over ten times this many elements.
+_ELEMENTS_PER_STEP = 500_000
+# What starting LLVM costs, in steps.
+_STEPS_TO_START = 20
+# Past this much memory for one client, NumPy's own loops are long, and BLAS is better at matrices.
+_LARGEST_NATIVE_CLIENT = 2 << 20
+
+
+class Cost(NamedTuple):
+    """The most bytes that are in use at once, and the number of elements that are read or computed."""
+
+    memory: int
+    work: int
+
+
+def estimate(routine: Routine, unknown: int) -> Cost:
+    """The cost where every unknown dimension has the size `unknown`. What the routine captures is not counted."""
+    costs: dict[Routine, Cost] = {}
+    for each in routine.nested():
+        last_use = {value: step for step in each.steps for value in reads(step)}
+        for value in (*each.results, *each.captures, *each.parameters):
+            last_use.pop(value, None)
+        live = peak = sum(size_in_bytes(value.type_, unknown) for value in each.parameters)
+        work = 0
+        for step in each.steps:
+            inner = [costs[x] for x in step.routines]
+            live += sum(size_in_bytes(value.type_, unknown) for value in step.node.outputs)
+            peak = max(peak, live + max((cost.memory for cost in inner), default=0))
+            live -= sum(size_in_bytes(x.type_, unknown) for x in set(reads(step)) if last_use.get(x) is step and x.node)
+            work += max((_elements(x.type_, unknown) for x in (*step.node.inputs, *step.node.outputs)), default=0)
+            work += _repeats(step, unknown) * sum(cost.work for cost in inner) if inner else 0
+        costs[each] = Cost(peak, work)
+    return costs[routine]
+
+
+def native_threshold(routine: Routine) -> int | None:
+    """The work from which machine code repays its cost in some ten calls; None if NumPy is as quick."""
+    nested = routine.nested()
+    steps, cost = sum(len(each.steps) for each in nested), estimate(routine, 32)
+    # Straight-line work on scalars already runs in long loops over the clients.
+    if not steps or (len(nested) == 1 and cost.work < 4 * steps) or cost.memory > _LARGEST_NATIVE_CLIENT:
+        return None
+    return (steps + _STEPS_TO_START) * _ELEMENTS_PER_STEP
+
+
+def size_in_bytes(type_: Type, unknown: int) -> int:
+    if isinstance(type_, TensorType):
+        return _elements(type_, unknown) * (type_.dtype.itemsize or 64)
+    size = sum(size_in_bytes(part, unknown) for part in type_.parts)
+    return _SEVERAL * size if isinstance(type_, SequenceType) else size
+
+
+def _elements(type_: Type, unknown: int) -> int:
+    return math.prod([unknown if size is None else size for size in getattr(type_, "shape", ())])
+
+
+def _repeats(step: Step, unknown: int) -> int:
+    if step.node.kind == "scan":
+        return shape_of(step.node.inputs[-1])[0] or unknown
+    return 1 if step.node.kind in ("cond", "defer") else _SEVERAL

@@ -1,0 +1,101 @@
+"""Programs as dataflow, with no names, structs or placements.
+
+A value is one tensor or one sequence. A body is a function whose results may also read values from outside it.
+
+    kind        inputs                bodies                outputs
+    operation   operands                                    result
+    foreign     argument                                    result
+    cond        predicate             if_true, if_false     result
+    while       state                 test, step            state
+    scan        carry, rows           step                  carry, stacked outputs
+    map         sequence              function              sequence
+    reduce      sequence, state       step                  state
+    length      sequence                                    length
+    at          sequence, index                             element
+    keys        keys, max_key                               the keys, checked, as a sequence
+    defer                             work                  a handle on work that has not run
+    force       handle                                      the work's results
+    close                             function              what the function reads from outside
+    pass        server values                               the outputs of the pass's sinks
+
+A sink brings the clients' values to the server:
+
+    reduction   zero, item                                  the items combined by one operation
+    secure      bound, item                                 the items' exact sum
+    fold        zero, item            accumulate, merge     state
+    gather      item                                        the list of the clients' items
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rewriter.language.types import TensorType, Type
+from rewriter.ops import Array
+
+SINKS = frozenset({"reduction", "secure", "fold", "gather"})
+
+# Besides the elementwise operations of one operand, these cannot fail whatever the sizes of unknown dimensions.
+_TOTAL = frozenset({"transpose", "expand_dims", "dimension", "slice", "pad", "sum", "prod", "any", "all", "cumsum"})
+
+
+class Body:
+    """A function in the graph. It `repeats` if it may run many times, and is `certain` if it runs at least once."""
+
+    def __init__(self, parameters: Iterable[Type] = (), *, repeats: bool = True, certain: bool = False) -> None:
+        self.parameters = [Value(type_, None, frozenset([self])) for type_ in parameters]
+        self.results: list[Value] = []
+        self.repeats, self.certain = repeats, certain
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A node's output, a parameter or a constant. `binders` are the bodies whose parameters it depends on."""
+
+    type_: Type
+    node: Node | None = None
+    binders: frozenset[Body] = frozenset()
+    constant: Array | None = None
+
+    @property
+    def is_static(self) -> bool:
+        """Whether this is a tensor of known shape."""
+        return isinstance(self.type_, TensorType) and None not in self.type_.shape
+
+
+class Node:
+    """One step of work. `detail` is its term, or whatever else its kind needs."""
+
+    __slots__ = ("binders", "bodies", "detail", "inputs", "kind", "outputs")
+
+    def __init__(
+        self, kind: str, inputs: Sequence[Value], types: Iterable[Type], detail: Any = None, bodies: Sequence[Body] = ()
+    ) -> None:
+        self.kind, self.inputs, self.detail, self.bodies = kind, inputs, detail, bodies
+        binders: frozenset[Body] = frozenset()
+        for value in () if kind in SINKS else self.reads():
+            if not value.binders <= binders:
+                binders = value.binders if binders <= value.binders else binders | value.binders
+        self.binders = binders.difference(bodies) if bodies else binders
+        self.outputs = [Value(type_, self, self.binders) for type_ in types]
+
+    def reads(self) -> Sequence[Value]:
+        if not self.bodies:
+            return self.inputs
+        return [*self.inputs, *(result for body in self.bodies for result in body.results)]
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether this might raise, never end, or be noticed, and so must run only where the program runs it."""
+        if self.kind != "operation":
+            return self.kind != "length"
+        op = self.detail.op
+        total = op.name in _TOTAL or (op.elementwise and sum(bool(shape_of(x)) for x in self.inputs) < 2)
+        return op.can_fail or not (total or all(value.is_static for value in self.inputs))
+
+
+def shape_of(value: Value) -> tuple[int | None, ...]:
+    assert isinstance(value.type_, TensorType)
+    return value.type_.shape

@@ -1,0 +1,99 @@
+"""Calls, conditionals, loops and assertions."""
+
+from typing import get_args
+
+import numpy as np
+
+from rewriter.importers.tff import flow
+from rewriter.importers.tff.execution import Scope, Step, expect, translates
+from rewriter.importers.tff.shaping import product, refine, zeros
+from rewriter.importers.tff.tensors import Tensor, apply, index
+from rewriter.importers.tff.values import Value
+from rewriter.ops import Shape
+
+_ANY = get_args(Value)
+_MESSAGE_LENGTH = 500
+
+
+@translates("Identity IdentityN StopGradient PreventGradient Snapshot DeepCopy PlaceholderWithDefault NoOp", takes=_ANY)
+def _identity(step: Step, *values: Value) -> list[Value]:
+    return list(values)
+
+
+@translates("Placeholder PlaceholderV2")
+def _placeholder(step: Step) -> Value:
+    raise ValueError("no parameter is bound to it")
+
+
+@translates("Assert")
+def _assert(step: Step, condition: Tensor, *details: Tensor) -> list[Value]:
+    texts = [str(x.value) for x in details if x.value is not None and x.dtype.kind == "U" and not x.rank]
+    # A text such as "x (name) = " introduces a value, which a check does not print.
+    message = " ".join(text for text in texts if text and not text.rstrip().endswith("="))
+    step.scope.require(condition, message[:_MESSAGE_LENGTH].rstrip(":") or "an assertion failed")
+    return []
+
+
+@translates("CheckNumerics CheckNumericsV2")
+def _check_numerics(step: Step, x: Tensor) -> Tensor:
+    step.scope.require(apply("isfinite", x), f"{step('message')[:_MESSAGE_LENGTH]}: a tensor holds NaN or infinity")
+    return x
+
+
+@translates("PartitionedCall StatefulPartitionedCall", takes=_ANY)
+def _call(step: Step, *arguments: Value) -> list[Value]:
+    return step.scope.call(step("f"), arguments)
+
+
+def _truth(x: Value) -> Tensor:
+    """A scalar is true unless it is zero or empty text, and any other tensor unless it has no elements."""
+    x = expect(Tensor, x)
+    if x.rank:
+        return index(product(x.sizes)) > 0
+    return ~x.equals(zeros([], x.dtype)) if x.dtype != np.bool_ else x
+
+
+def with_shapes(values: list[Value], shapes: list[Shape | None]) -> list[Value]:
+    """Gives tensors the sizes that TensorFlow inferred, where we could not."""
+    return [
+        refine(x, shape) if isinstance(x, Tensor) and shape is not None and len(shape) == x.rank else x
+        for x, shape in zip(values, shapes or [None] * len(values), strict=True)
+    ]
+
+
+@translates("If StatelessIf", takes=_ANY)
+def _if(step: Step, predicate: Value, *arguments: Value) -> list[Value]:
+    return flow.branch(
+        step.scope,
+        _truth(predicate),
+        lambda scope: scope.call(step("then_branch"), arguments),
+        lambda scope: scope.call(step("else_branch"), arguments),
+    )
+
+
+@translates("Case StatelessCase", takes=_ANY)
+def _case(step: Step, number: Value, *arguments: Value) -> list[Value]:
+    """A number out of range takes the last branch. Halving keeps the nesting shallow."""
+    branches, chosen = step("branches"), expect(Tensor, number)
+
+    def among(low: int, high: int) -> flow.Branch:
+        middle = (low + high) // 2
+        if middle == low:
+            return lambda scope: scope.call(branches[low], arguments)
+        return lambda scope: flow.branch(
+            scope, (chosen >= 0) & (chosen < middle), among(low, middle), among(middle, high)
+        )
+
+    return among(0, len(branches))(step.scope)
+
+
+@translates("While StatelessWhile", takes=_ANY)
+def _while(step: Step, *initial: Value) -> list[Value]:
+    def test(scope: Scope, values: list[Value]) -> Tensor:
+        (predicate,) = scope.call(step("cond"), values)
+        return _truth(predicate)
+
+    def body(scope: Scope, values: list[Value]) -> list[Value]:
+        return with_shapes(scope.call(step("body"), values), step("output_shapes", []))
+
+    return flow.while_loop(step.scope, initial, test, body)

@@ -1,0 +1,161 @@
+"""Reading and writing at indices: gathers, scatters and segments. An index out of range fails, as it does on a CPU."""
+
+import numpy as np
+
+from rewriter.importers.tff.execution import Step, translates
+from rewriter.importers.tff.limits import Unsupported
+from rewriter.importers.tff.operations.arithmetic import is_float, truncated_quotient
+from rewriter.importers.tff.operations.reductions import extreme, reduced
+from rewriter.importers.tff.shaping import (
+    arange,
+    broadcast,
+    compress,
+    concatenate,
+    cut,
+    expand,
+    from_front,
+    larger,
+    product,
+    reshape,
+    take,
+    zeros,
+)
+from rewriter.importers.tff.tensors import Size, Tensor, apply, checked, constant, index, to_size, to_sizes, where
+
+_JOINS = {"max": "maximum", "min": "minimum", "prod": "multiply"}
+
+
+def gather(x: Tensor, indices: Tensor, axis: int, batch_rank: int) -> Tensor:
+    batch_rank += indices.rank if batch_rank < 0 else 0
+    if not batch_rank:
+        return take(x, from_front(indices), axis)
+    batch, own = indices.sizes[:batch_rank], indices.sizes[batch_rank:]
+    lined_up = reshape(
+        from_front(indices), [*batch, *[1] * (axis - batch_rank), product(own), *[1] * (x.rank - axis - 1)]
+    )
+    return reshape(apply("take_along_axis", x, lined_up, axis=axis), [*x.sizes[:axis], *own, *x.sizes[axis + 1 :]])
+
+
+def scatter(kind: str, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    """`x` with each update joined to its row, by "add", "sub", "update", "max", "min" or "prod"."""
+    rows = from_front(rows)
+    if kind not in _JOINS:
+        return apply(
+            "scatter_set" if kind == "update" else "scatter_add",
+            x,
+            rows,
+            -updates if kind == "sub" else updates,
+            axis=0,
+        )
+    rows = checked(index(rows), index(rows) < index(x.sizes[0]), "an index is out of range")
+    hits = expand(expand(rows, after=1).equals(arange(x.sizes[0])), after=x.rank - 1)
+    offered = where(hits, apply("expand_dims", updates, axis=rows.rank), x if kind != "prod" else 1)
+    return apply(_JOINS[kind], x, reduced(kind, offered, range(rows.rank)))
+
+
+def _as_rows(x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` with the axes that `indices` spans made one, and the row that each index vector means."""
+    if (depth := indices.shape[-1]) is None:
+        raise Unsupported("a tensor of unknown rank")
+    if depth > x.rank:
+        raise ValueError(f"{x.type} has no {depth} axes to index")
+    rows = zeros(indices.sizes[:-1], np.int64)
+    for axis, size in enumerate(map(index, x.sizes[:depth])):
+        place = index(take(indices, axis, indices.rank - 1))
+        place = checked(place, (place >= 0) & (place < size), "an index is out of range")
+        rows = rows * size + place if axis else place
+    return reshape(x, [product(x.sizes[:depth]), *x.sizes[depth:]]), rows
+
+
+def scatter_at(kind: str, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return reshape(scatter(kind, *_as_rows(x, indices), updates), x.sizes)
+
+
+def gather_at(x: Tensor, indices: Tensor) -> Tensor:
+    return take(*_as_rows(x, indices))
+
+
+@translates("Gather GatherV2")
+def _gather(step: Step, x: Tensor, indices: Tensor, axis: Tensor | int = 0) -> Tensor:
+    return gather(x, indices, x.axis(axis), step("batch_dims", 0))
+
+
+@translates("GatherNd")
+def _gather_at(step: Step, x: Tensor, indices: Tensor) -> Tensor:
+    return gather_at(x, indices)
+
+
+@translates("ScatterNd")
+def _scatter_into_zeros(step: Step, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
+    if updates.dtype == np.bool_:
+        return scatter_at("add", zeros(to_sizes(shape), np.int64), indices, index(updates)) > 0
+    return scatter_at("add", zeros(to_sizes(shape), updates.dtype), indices, updates)
+
+
+@translates("TensorScatterAdd TensorScatterSub TensorScatterUpdate TensorScatterMax TensorScatterMin")
+def _scatter_into(step: Step, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return scatter_at(step.op.removeprefix("TensorScatter").lower(), x, indices, updates)
+
+
+def _by_segment(kind: str, start: Tensor, data: Tensor, ids: Tensor, count: Size) -> Tensor:
+    """A negative id drops its data: it goes to a first row that is then cut off."""
+    blank = broadcast(start, [to_size(index(count) + 1), *data.sizes[ids.rank :]])
+    return cut(scatter("add" if kind == "sum" else kind, blank, apply("maximum", index(ids) + 1, 0), data), 0, 1, None)
+
+
+@translates("UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin")
+def _unsorted_segments(step: Step, data: Tensor, ids: Tensor, count: Tensor) -> Tensor:
+    kind = step.op.removeprefix("UnsortedSegment").lower()
+    start = extreme(kind, data.dtype) if kind in ("max", "min") else constant(kind == "prod", data.dtype)
+    return _by_segment(kind, start, data, ids, to_size(count))
+
+
+def _count_of(ids: Tensor) -> Size:
+    return larger(reduced("max", index(ids), range(ids.rank)) + 1, 0)
+
+
+@translates("SegmentSum SegmentMean SegmentProd SegmentMax SegmentMin")
+def _sorted_segments(step: Step, data: Tensor, ids: Tensor) -> Tensor:
+    kind, count, ids = step.op.removeprefix("Segment").lower(), _count_of(ids), from_front(ids)
+    members = _by_segment("sum", index(0), broadcast(index(1), ids.sizes), ids, count)
+    members = expand(members, after=data.rank - 1)
+    if kind in ("max", "min"):
+        start = extreme(kind, data.dtype) * (np.inf if is_float(data) else 1)
+        return where(members > 0, _by_segment(kind, start, data, ids, count), 0)
+    joined = _by_segment("prod" if kind == "prod" else "sum", constant(kind == "prod", data.dtype), data, ids, count)
+    if kind != "mean":
+        return joined
+    divisor = apply("maximum", members, 1).cast(data.dtype)
+    return joined / divisor if is_float(data) else truncated_quotient(joined, divisor)
+
+
+@translates("Bincount DenseBincount")
+def _count_values(step: Step, values: Tensor, size: Tensor, weights: Tensor) -> Tensor:
+    """Values past `size` are dropped. No weights mean ones, and the dense form counts each row of a matrix apart."""
+    count, binary = index(size), step("binary_output", False)
+    if weights.shape == (0,) or binary:
+        weights = broadcast(constant(1, weights.dtype), values.sizes)
+    rows = values.sizes[:-1] if step.op == "DenseBincount" else []
+    places = index(from_front(values))
+    ids = where(places < count, places + expand(arange(rows[0]) * count, after=1) if rows else places, -1)
+    sizes = [*rows, to_size(size)]
+    totals = reshape(_by_segment("sum", constant(0, weights.dtype), weights, ids, product(sizes)), sizes)
+    return apply("minimum", totals, 1) if binary else totals
+
+
+@translates("DynamicPartition")
+def _partition(step: Step, data: Tensor, ids: Tensor) -> list[Tensor]:
+    count, length = step.count("num_partitions"), product(ids.sizes)
+    rows, ids = reshape(data, [length, *data.sizes[ids.rank :]]), reshape(ids, [length])
+    ids = checked(ids, (ids >= 0) & (ids < count), "a partition's number is out of range")
+    return [compress(rows, ids.equals(i)) for i in range(count)]
+
+
+@translates("DynamicStitch ParallelDynamicStitch")
+def _stitch(step: Step, *operands: Tensor) -> Tensor:
+    pairs = list(zip(operands[: len(operands) // 2], operands[len(operands) // 2 :], strict=True))
+    places = concatenate([reshape(ids, [product(ids.sizes)]) for ids, _ in pairs], 0)
+    rows = concatenate([reshape(x, [product(ids.sizes), *x.sizes[ids.rank :]]) for ids, x in pairs], 0)
+    # Taking from the winning rows, and not scattering them, keeps a shape that is known in part.
+    winners = scatter("update", zeros([_count_of(places)], np.int64), places, arange(places.sizes[0]))
+    return take(rows, winners)
