@@ -25,12 +25,8 @@ from rewriter.language.terms import (
 from rewriter.language.traversal import Recursion, trampoline
 from rewriter.language.types import FederatedType, SequenceType, StructType, TensorType, Type, leaves
 from rewriter.language.values import flatten, nest, zeros
+from rewriter.ops import Op
 
-# The operations that NumPy can reduce with in any order.
-_REDUCING = frozenset(
-    {"add", "least", "greatest", "minimum", "maximum", "logical_and", "logical_or", "logical_xor"}
-    | {"bitwise_and", "bitwise_or", "bitwise_xor"}
-)
 _SECURE_BOUNDS = {
     "federated_secure_sum": "max_input",
     "federated_secure_sum_bitwidth": "bitwidth",
@@ -248,29 +244,29 @@ class Lowering:
             step.results, merged.results = [step.results[i] for i in kept], [merged.results[i] for i in kept]
             zero = tuple(starts[i] for i in kept)
             outputs.update(zip(kept, self._sink("fold", zero, value, [types[i] for i in kept], None, step, merged)))
-        for i, (name, term) in reductions.items():
-            (outputs[i],) = self._sink("reduction", starts[i], _before_widening(name, term), [types[i]], name)
+        for i, (op, term) in reductions.items():
+            (outputs[i],) = self._sink("reduction", starts[i], _before_widening(op, term), [types[i]], op)
         return nest(state, (outputs[i] for i in range(len(types))))
 
 
-def _reduction(index: int, step: Body, merge: Body) -> tuple[str, Value] | None:
+def _reduction(index: int, step: Body, merge: Body) -> tuple[Op, Value] | None:
     """`OP` and `term` if this leaf of the state is accumulated as `OP(state, term)` and merged with `OP`."""
     state, accumulated, merged = step.parameters[index], step.results[index].node, merge.results[index].node
     if not (accumulated and merged and accumulated.kind == merged.kind == "operation" and state.is_static):
         return None
-    name, halves = accumulated.detail.op.name, {merge.parameters[index], merge.parameters[index + len(step.results)]}
+    op, halves = accumulated.detail.op, {merge.parameters[index], merge.parameters[index + len(step.results)]}
     terms = [value for value in accumulated.inputs if step not in value.binders]
-    if name in _REDUCING and merged.detail.op.name == name and set(merged.inputs) == halves:
+    if op.folds and merged.detail.op is op and set(merged.inputs) == halves:
         assert isinstance(state.type_, TensorType)
         if state in accumulated.inputs and terms and terms[0].is_static and state.type_.dtype.kind != "U":
-            return name, terms[0]
+            return op, terms[0]
     return None
 
 
-def _before_widening(name: str, term: Value) -> Value:
+def _before_widening(op: Op, term: Value) -> Value:
     """A sum of floats widens its terms itself, without a copy."""
     node = term.node
-    if not (name == "add" and node and node.kind == "operation" and node.detail.op.name == "cast"):
+    if not (op.folds is np.add and node and node.kind == "operation" and node.detail.op.name == "cast"):
         return term
     source, target = node.detail.children[0].type_signature.dtype, node.detail.type_signature.dtype
     return node.inputs[0] if source.kind == "f" and target == np.float64 and node.inputs[0].is_static else term

@@ -37,9 +37,6 @@ from rewriter.ops import Array
 
 SINKS = frozenset({"reduction", "secure", "fold", "gather"})
 
-# Besides the elementwise operations of one operand, these cannot fail whatever the sizes of unknown dimensions.
-_TOTAL = frozenset({"transpose", "expand_dims", "dimension", "slice", "pad", "sum", "prod", "any", "all", "cumsum"})
-
 
 class Body:
     """A function in the graph. It `repeats` if it may run many times, and is `certain` if it runs at least once."""
@@ -92,7 +89,7 @@ class Node:
         if self.kind != "operation":
             return self.kind != "length"
         op = self.detail.op
-        total = op.name in _TOTAL or (op.elementwise and sum(bool(shape_of(x)) for x in self.inputs) < 2)
+        total = op.total or (op.elementwise and sum(bool(shape_of(x)) for x in self.inputs) < 2)
         return op.can_fail or not (total or all(value.is_static for value in self.inputs))
 
 

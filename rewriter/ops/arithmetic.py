@@ -11,13 +11,13 @@ from rewriter.ops.checks import FLOAT, NUMBER, REAL
 from rewriter.ops.elementwise import define_elementwise
 from rewriter.ops.record import Array, Tolerance
 
-define_elementwise(np.add, REAL, "Add", lambda b, g, y, p, q: (g, g))
-define_elementwise(np.subtract, NUMBER, "Sub", lambda b, g, y, p, q: (g, -g))
-define_elementwise(np.multiply, REAL, "Mul", lambda b, g, y, p, q: (g * q, g * p))
-define_elementwise(np.divide, FLOAT, "Div", lambda b, g, y, p, q: (g / q, -(g / q * y)))
-define_elementwise(np.negative, NUMBER, "Neg", lambda b, g, y, x: -g)
-define_elementwise(np.square, NUMBER, lambda b, x: x * x, lambda b, g, y, x: g * 2 * x)
-define_elementwise(np.sqrt, FLOAT, "Sqrt", lambda b, g, y, x: g * 0.5 / y)
+define_elementwise(np.add, REAL, "Add", lambda b, g, y, p, q: (g, g), llvm="add", folds=np.add)
+define_elementwise(np.subtract, NUMBER, "Sub", lambda b, g, y, p, q: (g, -g), llvm=lambda p, q: p - q)
+define_elementwise(np.multiply, REAL, "Mul", lambda b, g, y, p, q: (g * q, g * p), llvm=lambda p, q: p * q)
+define_elementwise(np.divide, FLOAT, "Div", lambda b, g, y, p, q: (g / q, -(g / q * y)), llvm=lambda p, q: p / q)
+define_elementwise(np.negative, NUMBER, "Neg", lambda b, g, y, x: -g, llvm=lambda x: -x)
+define_elementwise(np.square, NUMBER, lambda b, x: x * x, lambda b, g, y, x: g * 2 * x, llvm=lambda x: x * x)
+define_elementwise(np.sqrt, FLOAT, "Sqrt", lambda b, g, y, x: g * 0.5 / y, llvm=lambda x: x.intrinsic("sqrt"))
 
 
 def _export_truncated(b: OnnxBuilder, p: Symbol, q: Symbol) -> tuple[Symbol, Symbol]:
@@ -60,7 +60,9 @@ def _export_reciprocal(b: OnnxBuilder, x: Symbol) -> Symbol:
     return b.node("Reciprocal", x) if x.dtype.kind == "f" else b.where(b.equal(b.absolute(x), 1), x, 0)
 
 
-define_elementwise(np.reciprocal, NUMBER, _export_reciprocal, lambda b, g, y, x: -g * y * y, kernel=_reciprocal)
+define_elementwise(
+    np.reciprocal, NUMBER, _export_reciprocal, lambda b, g, y, x: -g * y * y, kernel=_reciprocal, llvm="reciprocal"
+)
 
 # NumPy takes these shortcuts only when the exponent is a scalar. We always do, with the special values of C's pow.
 _POWERS: dict[float, Callable[[Array], Any]] = {
@@ -102,13 +104,24 @@ def _export_power(b: OnnxBuilder, x: Symbol, n: Symbol) -> Symbol:
 
 
 define_elementwise(
-    np.power, NUMBER, _export_power, _power_derivative, kernel=_power, can_fail=True, tolerance=Tolerance.FUNCTION
+    np.power,
+    NUMBER,
+    _export_power,
+    _power_derivative,
+    kernel=_power,
+    can_fail=True,
+    tolerance=Tolerance.FUNCTION,
+    llvm="power",
 )
 
 define_elementwise(
-    np.absolute, REAL, lambda b, x: b.node("Abs", x) if x.dtype.kind in "if" else x, lambda b, g, y, x: g * b.sign(x)
+    np.absolute,
+    REAL,
+    lambda b, x: b.node("Abs", x) if x.dtype.kind in "if" else x,
+    lambda b, g, y, x: g * b.sign(x),
+    llvm="absolute",
 )
-define_elementwise(np.sign, NUMBER, "Sign")
+define_elementwise(np.sign, NUMBER, "Sign", llvm="sign")
 define_elementwise(
     np.copysign,
     FLOAT,
@@ -116,6 +129,7 @@ define_elementwise(
     lambda b, g, y, p, q: (g * b.sign(p) * b.sign(y), None),
     # As in `signbit`, a NaN counts as positive.
     kernel=lambda p, q: np.copysign(p, np.where(np.isnan(q), 1, q)),
+    llvm="copysign",
 )
 
 
@@ -125,13 +139,14 @@ def _define_rounding(ufunc: np.ufunc, export: Callable[..., Symbol]) -> None:
         REAL,
         lambda b, x: export(b, x) if x.dtype.kind == "f" else x,
         kernel=lambda x: ufunc(x) if x.dtype.kind == "f" else x,
+        llvm=lambda x: x.intrinsic(ufunc.__name__) if x.is_float else x,
     )
 
 
 _define_rounding(np.floor, lambda b, x: b.node("Floor", x))
 _define_rounding(np.ceil, lambda b, x: b.node("Ceil", x))
 _define_rounding(np.trunc, lambda b, x: b.where(x < 0, b.ceil(x), b.floor(x)))
-define_elementwise(np.rint, FLOAT, "Round")
+define_elementwise(np.rint, FLOAT, "Round", llvm=lambda x: x.intrinsic("rint"))
 
 
 def _choice_derivative(b: Builder, g: Symbol, y: Symbol, p: Symbol, q: Symbol) -> tuple[Symbol, Symbol]:
@@ -163,9 +178,10 @@ def _define_choices(plain: np.ufunc, operator: str, ieee: str, join_signs: np.uf
     def skipping_nan(b: Any, p: Any, q: Any) -> Any:
         return b.where(b.isnan(p), q, b.where(b.isnan(q), p, getattr(b, plain.__name__)(p, q)))
 
-    define_elementwise(plain, REAL, operator, _choice_derivative)
-    define_elementwise(plain, REAL, export_ordering_zeros, _choice_derivative, name=ieee, kernel=ordering_zeros)
-    define_elementwise(skipping, REAL, skipping_nan, _choice_derivative, kernel=partial(skipping_nan, np))
+    define_choice = partial(define_elementwise, kinds=REAL, derivative=_choice_derivative)
+    define_choice(plain, export=operator, llvm=plain.__name__, folds=plain)
+    define_choice(plain, export=export_ordering_zeros, name=ieee, kernel=ordering_zeros, llvm=ieee, folds=plain)
+    define_choice(skipping, export=skipping_nan, kernel=partial(skipping_nan, np), llvm=skipping.__name__)
 
 
 _define_choices(np.minimum, "Min", "least", np.bitwise_or, np.fmin)

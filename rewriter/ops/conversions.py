@@ -44,6 +44,7 @@ define(
     elementwise=True,
     derivative=lambda b, g, y, x, dtype: [g.astype(x.dtype)],
     export=_export_cast,
+    llvm="cast",
 )
 
 
@@ -98,4 +99,6 @@ define(
     export=_export_bitcast,
 )
 
-define("stop_gradient", lambda x: x, lambda x: x, lambda x: x, elementwise=True, export=lambda b, y, x: x)
+define(
+    "stop_gradient", lambda x: x, lambda x: x, lambda x: x, elementwise=True, export=lambda b, y, x: x, llvm="identity"
+)

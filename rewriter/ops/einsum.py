@@ -119,6 +119,19 @@ def _einsum(*operands: Array, subscripts: str) -> Any:
     return _einsum_batched(*[x[None] for x in operands], subscripts=subscripts)[0, ...]
 
 
+def _einsum_cost(y: tuple[int, ...], *shapes: tuple[int, ...], subscripts: str) -> int:
+    """Each product of two factors multiplies and adds once for every combination of their letters."""
+    axes = zip("".join(_parse(subscripts)[0]), (size for shape in shapes for size in shape))
+    sizes = dict(sorted(axes))
+
+    def multiply(left: tuple[int, str], right: tuple[int, str], needed: str) -> tuple[int, str]:
+        letters = set(left[1] + right[1])
+        return left[0] + right[0] + 2 * math.prod(map(sizes.__getitem__, letters)), "".join(letters & set(needed))
+
+    fitted = tuple(tuple(map(sizes.__getitem__, word)) for word in _parse(subscripts)[0])
+    return int(_multiplied(subscripts, fitted, [0] * len(shapes), multiply)[0]) or math.prod(shapes[0])
+
+
 def _einsum_derivative(b: Builder, g: Symbol, y: Symbol, *operands: Symbol, subscripts: str) -> list[Symbol]:
     inputs, output = _parse(subscripts)
 
@@ -193,4 +206,7 @@ define(
     tolerance=Tolerance.REORDERED,
     derivative=_einsum_derivative,
     export=_export_einsum,
+    llvm="einsum",
+    uses_blas=True,
+    cost=_einsum_cost,
 )

@@ -87,6 +87,7 @@ define(
     can_fail=True,
     derivative=lambda b, g, y, x, indices, axis: [b.scatter_add(b.zeros_like(x), indices, g, axis=axis)],
     export=_export_take,
+    llvm="take",
 )
 
 
@@ -114,6 +115,7 @@ define(
     can_fail=True,
     derivative=lambda b, g, y, x, indices, axis: [b.scatter_add_along_axis(b.zeros_like(x), indices, g, axis=axis)],
     export=_export_take_along,
+    llvm="take_along_axis",
 )
 
 
@@ -186,6 +188,7 @@ _define_scatter(
     np.add.at,
     derivative=partial(_scatter_add_derivative, "take"),
     export=partial(_export_scatter_add, "take"),
+    llvm="scatter_add",
 )
 _define_scatter(
     "scatter_add_along_axis",
@@ -195,6 +198,7 @@ _define_scatter(
     np.add.at,
     derivative=partial(_scatter_add_derivative, "take_along_axis"),
     export=partial(_export_scatter_add, "take_along_axis"),
+    llvm="scatter_add_along_axis",
 )
 _define_scatter(
     "scatter_set", ANY, _take_spec, _offsets, np.put, derivative=_scatter_set_derivative, export=_export_scatter_set
@@ -236,4 +240,5 @@ define(
     batched_if_uniform=_compress_batched,
     derivative=_compress_derivative,
     export=_export_compress,
+    llvm="compress",
 )

@@ -1,5 +1,6 @@
 """Matrix products and linear systems."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,10 @@ define(
     tolerance=Tolerance.REORDERED,
     derivative=_matmul_derivative,
     export=lambda b, y, p, q: b.node("MatMul", p, q, shape=y.shape),
+    llvm="matmul",
+    fresh=True,
+    uses_blas=True,
+    cost=lambda y, p, q: 2 * math.prod(y) * p[-1],
 )
 
 
@@ -79,4 +84,13 @@ def _solve_derivative(b: Builder, g: Symbol, y: Symbol, matrix: Symbol, right: S
     return -back @ _transposed(b, y), back
 
 
-define("solve", _solve_spec, np.linalg.solve, np.linalg.solve, can_fail=True, derivative=_solve_derivative)
+define(
+    "solve",
+    _solve_spec,
+    np.linalg.solve,
+    np.linalg.solve,
+    can_fail=True,
+    derivative=_solve_derivative,
+    uses_blas=True,
+    cost=lambda y, a, b: a[-1] * (math.prod(a) + 2 * math.prod(y)),
+)

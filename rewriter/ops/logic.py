@@ -12,15 +12,15 @@ from rewriter.ops.elementwise import define_elementwise, unbroadcast
 from rewriter.ops.record import Array, Spec, define
 
 _test = partial(define_elementwise, result=BOOL)
-_test(np.equal, ANY, "Equal")
-_test(np.not_equal, ANY, lambda b, p, q: ~b.equal(p, q))
-_test(np.less, REAL, "Less")
-_test(np.less_equal, REAL, "LessOrEqual")
-_test(np.greater, REAL, "Greater")
-_test(np.greater_equal, REAL, "GreaterOrEqual")
-_test(np.isnan, REAL, "IsNaN")
-_test(np.isinf, REAL, "IsInf")
-_test(np.isfinite, REAL, lambda b, x: ~(b.isnan(x) | b.isinf(x)))
+_test(np.equal, ANY, "Equal", llvm=lambda p, q: p.compare("eq", q))
+_test(np.not_equal, ANY, lambda b, p, q: ~b.equal(p, q), llvm=lambda p, q: p.compare("ne", q))
+_test(np.less, REAL, "Less", llvm=lambda p, q: p.compare("lt", q))
+_test(np.less_equal, REAL, "LessOrEqual", llvm=lambda p, q: p.compare("le", q))
+_test(np.greater, REAL, "Greater", llvm=lambda p, q: p.compare("gt", q))
+_test(np.greater_equal, REAL, "GreaterOrEqual", llvm=lambda p, q: p.compare("ge", q))
+_test(np.isnan, REAL, "IsNaN", llvm="isnan")
+_test(np.isinf, REAL, "IsInf", llvm="isinf")
+_test(np.isfinite, REAL, lambda b, x: ~(b.isnan(x) | b.isinf(x)), llvm="isfinite")
 # A NaN's sign is part of its payload, which no result may depend on.
 _test(np.signbit, FLOAT, lambda b, x: (x < 0) | (b.reciprocal(x) < 0), kernel=lambda x: np.signbit(x) & ~np.isnan(x))
 
@@ -40,16 +40,16 @@ def _export_shift(direction: str, b: OnnxBuilder, x: Symbol, count: Symbol) -> S
     return shifted * (count < width).astype(unsigned)
 
 
-define_elementwise(np.logical_and, "b", "And")
-define_elementwise(np.logical_or, "b", "Or")
-define_elementwise(np.logical_xor, "b", "Xor")
-define_elementwise(np.logical_not, "b", "Not")
-define_elementwise(np.bitwise_and, BITS, _bitwise("And"))
-define_elementwise(np.bitwise_or, BITS, _bitwise("Or"))
-define_elementwise(np.bitwise_xor, BITS, _bitwise("Xor"))
-define_elementwise(np.invert, BITS, _bitwise("Not"))
-define_elementwise(np.left_shift, INTEGER, partial(_export_shift, "LEFT"))
-define_elementwise(np.right_shift, INTEGER, partial(_export_shift, "RIGHT"))
+define_elementwise(np.logical_and, "b", "And", llvm=lambda p, q: p & q, folds=np.logical_and)
+define_elementwise(np.logical_or, "b", "Or", llvm=lambda p, q: p | q, folds=np.logical_or)
+define_elementwise(np.logical_xor, "b", "Xor", llvm=lambda p, q: p ^ q, folds=np.logical_xor)
+define_elementwise(np.logical_not, "b", "Not", llvm=lambda x: ~x)
+define_elementwise(np.bitwise_and, BITS, _bitwise("And"), llvm=lambda p, q: p & q, folds=np.bitwise_and)
+define_elementwise(np.bitwise_or, BITS, _bitwise("Or"), llvm=lambda p, q: p | q, folds=np.bitwise_or)
+define_elementwise(np.bitwise_xor, BITS, _bitwise("Xor"), llvm=lambda p, q: p ^ q, folds=np.bitwise_xor)
+define_elementwise(np.invert, BITS, _bitwise("Not"), llvm=lambda x: ~x)
+define_elementwise(np.left_shift, INTEGER, partial(_export_shift, "LEFT"), llvm="left_shift")
+define_elementwise(np.right_shift, INTEGER, partial(_export_shift, "RIGHT"), llvm="right_shift")
 
 
 def _where_spec(condition: Spec, p: Spec, q: Spec) -> Spec:
@@ -75,6 +75,7 @@ define(
     elementwise=True,
     derivative=lambda b, g, y, c, p, q: unbroadcast(b, (None, b.where(c, g, 0), b.where(c, 0, g)), (c, p, q)),
     export=_export_where,
+    llvm=lambda condition, p, q: condition.choose(p, q),
 )
 
 
@@ -106,4 +107,5 @@ define(
     can_fail=True,
     derivative=lambda b, g, y, x, condition, message: [g],
     export=_export_check,
+    llvm="check",
 )

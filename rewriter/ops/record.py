@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -41,6 +42,11 @@ class Op:
     derivative(b, g, y, *xs)   from the cotangent `g` of the result `y`, those of the leading operands (None for zero),
                                made with the `Builder` b. None where the result is piecewise constant.
     export(b, y, *xs)          the result, whose Spec is `y`, made with the `OnnxBuilder` b
+    llvm                       its machine code: the name of a routine in `backends/llvm`; or else a function, of
+                               `Vector`s if it is elementwise, and otherwise of that back end's `Operations` and `View`s
+    cost(y, *xs)               its arithmetic, from the shapes of the result and the operands; see `arithmetic`
+
+    A back end for which an operation has no spelling leaves it to NumPy.
     """
 
     name: str
@@ -51,12 +57,25 @@ class Op:
     elementwise: bool = False
     # Whether `kernel` can raise on operands of known shape, as an index out of range does.
     can_fail: bool = False
+    # Whether it cannot raise whatever the sizes of unknown dimensions. An elementwise one need not say so.
+    total: bool = False
+    # Whether the result of `batched` never shares memory with an operand. One that `takes_out` need not say so.
+    fresh: bool = False
+    uses_blas: bool = False
+    # For an associative and commutative operation, the ufunc that reduces many operands as it does, zeros' signs aside.
+    folds: np.ufunc | None = None
     # Whether `batched` takes `out=`, an array of the result's dtype and shape that may be one of the operands.
     takes_out: bool = False
     tolerance: Tolerance = Tolerance.EXACT
     batched_if_uniform: Callable[..., Any] | None = None
     derivative: Callable[..., Any] | None = None
     export: Callable[..., Any] | None = None
+    llvm: str | Callable[..., Any] | None = None
+    cost: Callable[..., int] | None = None
+
+    def arithmetic(self, result: tuple[int, ...], *operands: tuple[int, ...], **attributes: Attribute) -> int:
+        """About how many scalar operations it takes at these shapes: by default, one for each element."""
+        return self.cost(result, *operands, **attributes) if self.cost else max(map(math.prod, (result, *operands)))
 
     @property
     def shape_from_values(self) -> bool:

@@ -143,14 +143,45 @@ def _export_extreme(operator: str, b: OnnxBuilder, x: Symbol, axes: _Axes) -> Sy
 
 
 _define_fold(
-    "sum", np.add, NUMBER, _export_sum, lambda b, g, y, x, axes: b.broadcast_as(g, x), tolerance=Tolerance.REORDERED
+    "sum",
+    np.add,
+    NUMBER,
+    _export_sum,
+    lambda b, g, y, x, axes: b.broadcast_as(g, x),
+    tolerance=Tolerance.REORDERED,
+    llvm="sum",
+    fresh=True,
+    total=True,
 )
 # In another order, a product could overflow where the kernel's does not.
-_define_fold("prod", np.multiply, NUMBER, _export_product, _product_derivative, _in_order)
-_define_fold("max", np.maximum, REAL, partial(_export_extreme, "ReduceMax"), _extreme_derivative)
-_define_fold("min", np.minimum, REAL, partial(_export_extreme, "ReduceMin"), _extreme_derivative)
-_define_fold("any", np.logical_or, "b", _export_any)
-_define_fold("all", np.logical_and, "b", lambda b, x, axes: ~_export_any(b, ~x, axes))
+_define_fold("prod", np.multiply, NUMBER, _export_product, _product_derivative, _in_order, total=True)
+_define_fold(
+    "max",
+    np.maximum,
+    REAL,
+    partial(_export_extreme, "ReduceMax"),
+    _extreme_derivative,
+    llvm=lambda b, x, **over: b.extreme("max", x, **over),
+    fresh=True,
+)
+_define_fold(
+    "min",
+    np.minimum,
+    REAL,
+    partial(_export_extreme, "ReduceMin"),
+    _extreme_derivative,
+    llvm=lambda b, x, **over: b.extreme("min", x, **over),
+    fresh=True,
+)
+_define_fold("any", np.logical_or, "b", _export_any, llvm=lambda b, x, **over: b.bound("max", x, **over), total=True)
+_define_fold(
+    "all",
+    np.logical_and,
+    "b",
+    lambda b, x, axes: ~_export_any(b, ~x, axes),
+    llvm=lambda b, x, **over: b.bound("min", x, **over),
+    total=True,
+)
 
 
 def _position_spec(x: Spec, *, axis: int) -> Spec:
@@ -165,8 +196,22 @@ def _export_position(extreme: str, b: OnnxBuilder, y: Spec, x: Symbol, *, axis: 
     return b.node("ArgMax", chosen.astype(np.int32), dtype=INT64, axis=axis, keepdims=0)
 
 
-define("argmax", _position_spec, np.argmax, on_next_axis(np.argmax), export=partial(_export_position, "max"))
-define("argmin", _position_spec, np.argmin, on_next_axis(np.argmin), export=partial(_export_position, "min"))
+define(
+    "argmax",
+    _position_spec,
+    np.argmax,
+    on_next_axis(np.argmax),
+    export=partial(_export_position, "max"),
+    llvm=lambda b, x, axis: b.position("gt", x, axis),
+)
+define(
+    "argmin",
+    _position_spec,
+    np.argmin,
+    on_next_axis(np.argmin),
+    export=partial(_export_position, "min"),
+    llvm=lambda b, x, axis: b.position("lt", x, axis),
+)
 
 
 def _running_spec(x: Spec, *, axis: int) -> Spec:
@@ -214,6 +259,7 @@ define(
     on_next_axis(_cumsum),
     derivative=lambda b, g, y, x, axis: [_sums_from_end(b, g, axis)],
     export=lambda b, y, x, axis: b.node("CumSum", x, b.constant(axis)),
+    total=True,
 )
 define(
     "cumprod", _running_spec, _cumprod, on_next_axis(_cumprod), derivative=_cumprod_derivative, export=_export_cumprod

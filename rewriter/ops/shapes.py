@@ -80,6 +80,7 @@ define(
     _reshape_batched,
     derivative=_reshaped_back,
     export=lambda b, y, x, shape: b.reshaped(x, b.constant(shape)),
+    llvm="reshape",
 )
 define(
     "reshape_like",
@@ -88,6 +89,7 @@ define(
     lambda x, like: _reshape_batched(x, shape=like.shape[1:]),
     derivative=_reshaped_back,
     export=lambda b, y, x, like: b.reshaped(x, b.sizes(like)),
+    llvm=lambda b, x, like: b.reshape(x, like.sizes),
 )
 define(
     "reshape_to",
@@ -117,6 +119,8 @@ define(
     on_next_axis(_expand_dims),
     derivative=lambda b, g, y, x, axis: [b.squeeze(g, axis=axis)],
     export=lambda b, y, x, axis: b.node("Unsqueeze", x, b.vector(axis), shape=y.shape),
+    llvm="expand_dims",
+    total=True,
 )
 
 
@@ -134,6 +138,7 @@ define(
     on_next_axis(np.squeeze),
     derivative=lambda b, g, y, x, axis: [b.expand_dims(g, axis=axis)],
     export=lambda b, y, x, axis: b.node("Squeeze", x, b.vector(axis), shape=y.shape),
+    llvm="squeeze",
 )
 
 
@@ -151,6 +156,8 @@ define(
     lambda x, axes: x.transpose(0, *[axis + 1 for axis in axes]),
     derivative=lambda b, g, y, x, axes: [b.permute(g, np.argsort(axes).tolist())],
     export=lambda b, y, x, axes: b.node("Transpose", x, perm=axes) if axes else x,
+    llvm="transpose",
+    total=True,
 )
 
 
@@ -190,6 +197,7 @@ define(
     _broadcast_batched,
     derivative=_summed_back,
     export=lambda b, y, x, shape: _export_broadcast(b, x, b.constant(shape)),
+    llvm=lambda b, x, shape: b.same(x.stretched(shape)),
 )
 define(
     "broadcast_like",
@@ -198,6 +206,7 @@ define(
     lambda x, like: _broadcast_batched(x, shape=like.shape[1:]),
     derivative=_summed_back,
     export=lambda b, y, x, like: _export_broadcast(b, x, b.sizes(like)),
+    llvm=lambda b, x, like: b.same(x.stretched(like.sizes)),
 )
 define(
     "broadcast_to_sizes",
@@ -250,6 +259,7 @@ define(
     tolerance=Tolerance.REORDERED,
     derivative=lambda b, g, y, x, like: [b.broadcast_as(g, x)],
     export=_export_sum_like,
+    llvm="sum_like",
 )
 
 
@@ -264,6 +274,8 @@ define(
     lambda x, axis: np.array(x.shape[axis], INT64),
     lambda x, axis: np.array([x.shape[axis + 1]], INT64),
     export=lambda b, y, x, axis: b.squeeze(b.sizes(x, axis, axis + 1), axis=0),
+    llvm=lambda b, x, axis: b.integer(x.sizes[axis]),
+    total=True,
 )
 
 
@@ -300,6 +312,7 @@ define(
     lambda x, shape: _ensure_shape(x, shape=shape, skip=1),
     derivative=lambda b, g, y, x, shape: [g],
     export=_export_ensure_shape,
+    llvm="ensure_shape",
 )
 
 

@@ -56,7 +56,16 @@ def _export_slice(
     return sliced(x, start or 0, 2**63 - 1 if stop is None else stop, step)
 
 
-define("slice", _slice_spec, _slice, on_next_axis(_slice), derivative=_slice_derivative, export=_export_slice)
+define(
+    "slice",
+    _slice_spec,
+    _slice,
+    on_next_axis(_slice),
+    derivative=_slice_derivative,
+    export=_export_slice,
+    llvm="slice",
+    total=True,
+)
 
 
 def _concatenate_spec(first: Spec, *others: Spec, axis: int) -> Spec:
@@ -92,6 +101,7 @@ define(
     _concatenate_batched,
     derivative=_concatenate_derivative,
     export=lambda b, y, *parts, axis: b.node("Concat", *parts, shape=y.shape, axis=axis),
+    llvm="concatenate",
 )
 
 
@@ -134,6 +144,8 @@ define(
     lambda x, widths: _pad(x, widths=((0, 0), *widths)),
     derivative=_pad_derivative,
     export=_export_pad,
+    llvm="pad",
+    total=True,
 )
 
 
@@ -167,5 +179,11 @@ def _export_windows(b: OnnxBuilder, y: Spec, x: Symbol, *, axis: int, size: int)
 
 
 define(
-    "windows", _windows_spec, _windows, on_next_axis(_windows), derivative=_windows_derivative, export=_export_windows
+    "windows",
+    _windows_spec,
+    _windows,
+    on_next_axis(_windows),
+    derivative=_windows_derivative,
+    export=_export_windows,
+    llvm="windows",
 )

@@ -21,7 +21,11 @@ _LARGE = 1e9
 
 
 def _define(
-    ufunc: np.ufunc, derivative: Callable[..., Any], export: str | Callable[..., Symbol], float32: str | None = None
+    ufunc: np.ufunc,
+    derivative: Callable[..., Any],
+    export: str | Callable[..., Symbol],
+    float32: str | None = None,
+    llvm: str | None = None,
 ) -> None:
     def exported(b: OnnxBuilder, *xs: Symbol) -> Symbol:
         if isinstance(export, str):
@@ -30,7 +34,7 @@ def _define(
             return b.node(float32, *xs)
         return export(b, *(x.astype(np.float64) for x in xs))
 
-    define_elementwise(ufunc, FLOAT, exported, derivative, tolerance=Tolerance.FUNCTION)
+    define_elementwise(ufunc, FLOAT, exported, derivative, tolerance=Tolerance.FUNCTION, llvm=llvm)
 
 
 def _expm1(b: OnnxBuilder, x: Symbol) -> Symbol:
@@ -66,13 +70,13 @@ def _hypot(b: OnnxBuilder, p: Symbol, q: Symbol) -> Symbol:
     return b.where(b.isinf(p) | b.isinf(q), math.inf, length)
 
 
-_define(np.exp, lambda b, g, y, x: g * y, "Exp")
+_define(np.exp, lambda b, g, y, x: g * y, "Exp", llvm="exp")
 _define(np.exp2, lambda b, g, y, x: g * _LN2 * y, lambda b, x: b.power(2, x))
 _define(np.expm1, lambda b, g, y, x: g * b.exp(x), _expm1)
-_define(np.log, lambda b, g, y, x: g / x, "Log")
+_define(np.log, lambda b, g, y, x: g / x, "Log", llvm="log")
 _define(np.log2, lambda b, g, y, x: g / _LN2 / x, partial(_logarithm, 2))
 _define(np.log10, lambda b, g, y, x: g / _LN10 / x, partial(_logarithm, 10))
-_define(np.log1p, lambda b, g, y, x: g / (1 + x), _log1p)
+_define(np.log1p, lambda b, g, y, x: g / (1 + x), _log1p, llvm="log1p")
 _define(np.logaddexp, lambda b, g, y, p, q: (g * b.exp(p - y), g * b.exp(q - y)), _logaddexp)
 _define(np.cbrt, lambda b, g, y, x: g / 3 / (y * y), _cbrt)
 _define(np.hypot, lambda b, g, y, p, q: (g * (p / y), g * (q / y)), _hypot)
@@ -127,7 +131,7 @@ def _arccosh(b: OnnxBuilder, x: Symbol) -> Symbol:
 
 _define(np.sinh, lambda b, g, y, x: g * b.cosh(x), _sinh, "Sinh")
 _define(np.cosh, lambda b, g, y, x: g * b.sinh(x), _cosh, "Cosh")
-_define(np.tanh, lambda b, g, y, x: g * (1 - y * y), "Tanh")
+_define(np.tanh, lambda b, g, y, x: g * (1 - y * y), "Tanh", llvm="tanh")
 _define(np.arcsinh, lambda b, g, y, x: g / b.hypot(x, 1), _arcsinh, "Asinh")
 _define(np.arccosh, lambda b, g, y, x: g / (b.sqrt(x - 1) * b.sqrt(x + 1)), _arccosh, "Acosh")
 _define(np.arctanh, lambda b, g, y, x: g / ((1 - x) * (1 + x)), lambda b, x: (b.log1p(x) - b.log1p(-x)) / 2, "Atanh")

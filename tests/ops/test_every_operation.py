@@ -53,6 +53,8 @@ def test_typing_rule_and_batched_form_agree_with_kernel(name, data):
     assert len(together) in (1, 3 * copies)
     for i in (0, 1, 2, -3, -2, -1):
         assert within_tolerance(op, participants[i], attributes, together[i % len(together), ...])
+    assert not (op.fresh and any(np.shares_memory(together, x) for x in batches))
+    assert op.arithmetic(result.shape, *(x.shape for x in participants[0]), **attributes) >= 0
     if op.takes_out:
         out = np.empty_like(together)
         assert op.batched(*batches, out=out) is out
@@ -78,3 +80,10 @@ def test_a_scalar_operand_gives_what_a_tensor_of_it_does(op):
             assert within_tolerance(op, [full, values], {}, op.kernel(scalar, values))
             assert within_tolerance(op, [full[:1], full[:1]], {}, op.kernel(full, full)[:1])
             assert within_tolerance(op, [full[::-1], values[::-1]], {}, op.kernel(full, values)[::-1])
+
+
+def test_a_product_costs_the_same_however_it_is_spelled():
+    shapes = (2, 5), (2, 3), (3, 5)
+    assert OPS["matmul"].arithmetic(*shapes) == OPS["einsum"].arithmetic(*shapes, subscripts="ij,jk->ik") == 60
+    assert OPS["einsum"].arithmetic((9,), (9, 9), (9, 9), (9,), subscripts="ij,jk,k->i") == 2 * (2 * 81)
+    assert OPS["add"].arithmetic((2, 5), (5,), (2, 1)) == 10

@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rewriter as rw
-from rewriter.backends.llvm import arithmetic
 from rewriter.language.program import Program
 from rewriter.language.terms import Lambda, Operation, Reference, Section, Selection, Struct, call_intrinsic
 from rewriter.language.types import CLIENTS, SERVER, FederatedType, StructType, TensorType
@@ -18,13 +17,8 @@ from rewriter.verify.operations import applications, within_tolerance
 
 FAILURES = (ValueError, IndexError, OverflowError)
 NATIVE_DTYPES = ("float32", "float64", "int32", "uint8", "int64", "bool", "int16", "uint64")
-NATIVE = [
-    *arithmetic.ELEMENTWISE,
-    *("sum", "max", "min", "any", "all", "argmax", "argmin", "matmul", "einsum", "sum_like", "dimension", "check"),
-    *("reshape", "reshape_like", "transpose", "expand_dims", "squeeze", "ensure_shape", "slice", "windows", "pad"),
-    *("broadcast_to", "broadcast_like", "concatenate", "take", "take_along_axis", "scatter_add"),
-    *("scatter_add_along_axis", "compress"),
-]
+# Machine code has only some powers.
+NATIVE = [name for name, op in OPS.items() if op.llvm and name != "power"]
 
 
 def at_clients(name, types, attributes, shared=(), shape=None):

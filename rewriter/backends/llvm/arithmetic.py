@@ -1,4 +1,4 @@
-"""The elementwise operations, on vectors."""
+"""Elementwise arithmetic on vectors. Operations' records name these routines."""
 
 import math
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def extreme(which: str, x: Vector, y: Vector) -> Vector:
 def ranked(which: str, x: Vector) -> Vector:
     """Floats as integers in the same order, with NaN the most extreme. Integers are far quicker to compare."""
     limits = np.iinfo(f"i{x.dtype.itemsize}")
-    return _isnan(x).choose(limits.max if which == "max" else limits.min, _mirrored(_bits(x)))
+    return isnan(x).choose(limits.max if which == "max" else limits.min, _mirrored(_bits(x)))
 
 
 def unranked(dtype: np.dtype[Any], rank: Vector) -> Vector:
@@ -67,27 +67,35 @@ def _numpy_extreme(which: str, x: Vector, y: Vector) -> Vector:
     if first == second:
         return extreme(which, x, y)
     relation = ("g" if which == "max" else "l") + ("t" if first else "e")
-    return (x.compare(relation, y) | _isnan(x)).choose(x, y)
+    return (x.compare(relation, y) | isnan(x)).choose(x, y)
 
 
 def _skipping_nan(which: str, x: Vector, y: Vector) -> Vector:
-    return _isnan(x).choose(y, _isnan(y).choose(x, _numpy_extreme(which, x, y)))
+    return isnan(x).choose(y, isnan(y).choose(x, _numpy_extreme(which, x, y)))
 
 
-def _isnan(x: Vector) -> Vector:
+def isnan(x: Vector) -> Vector:
     return x.compare("ne", x)
 
 
-def _absolute(x: Vector) -> Vector:
+def absolute(x: Vector) -> Vector:
     return x.intrinsic("fabs") if x.is_float else x.compare("lt", 0).choose(-x, x)
 
 
-def _isinf(x: Vector) -> Vector:
-    return _absolute(x).compare("eq", np.inf) if x.is_float else _isnan(x)
+def isinf(x: Vector) -> Vector:
+    return absolute(x).compare("eq", np.inf) if x.is_float else isnan(x)
 
 
-def _sign(x: Vector) -> Vector:
-    return x.compare("gt", 0).choose(1, x.compare("lt", 0).choose(-1, _isnan(x).choose(x, 0)))
+def isfinite(x: Vector) -> Vector:
+    return ~(isnan(x) | isinf(x))
+
+
+def copysign(x: Vector, y: Vector) -> Vector:
+    return x.intrinsic("copysign", isnan(y).choose(1, y))
+
+
+def sign(x: Vector) -> Vector:
+    return x.compare("gt", 0).choose(1, x.compare("lt", 0).choose(-1, isnan(x).choose(x, 0)))
 
 
 def _shift(left: bool, x: Vector, y: Vector) -> Vector:
@@ -123,19 +131,19 @@ def _exp_parts(x: Vector) -> tuple[Vector, Vector, Vector]:
     return series.intrinsic("fmuladd", rest * rest, rest), a, b
 
 
-def _exp(x: Vector) -> Vector:
+def exp(x: Vector) -> Vector:
     m, a, b = _exp_parts(x)
     return m.intrinsic("fmuladd", a, a) * b
 
 
-def _tanh(x: Vector) -> Vector:
-    size = _absolute(x)
+def tanh(x: Vector) -> Vector:
+    size = absolute(x)
     m, a, b = _exp_parts(size.compare("gt", 20).choose(20, size) * 2)
     expm1 = m.intrinsic("fmuladd", a * b, a * b - 1)
     return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
 
 
-def _log(x: Vector) -> Vector:
+def log(x: Vector) -> Vector:
     """With x = 2^k (1 + f) and s = f / (2 + f), log(1 + f) is 2 atanh(s)."""
     info, (high, low) = np.finfo(x.dtype), _LN2_PARTS[x.dtype.itemsize]
     tiny = x.compare("lt", info.smallest_normal)
@@ -150,11 +158,11 @@ def _log(x: Vector) -> Vector:
     return (x.compare("gt", 0) & x.compare("lt", np.inf)).choose(result, special)
 
 
-def _log1p(x: Vector) -> Vector:
+def log1p(x: Vector) -> Vector:
     rounded = x + 1
-    corrected = _log(rounded) + (x - (rounded - 1)) / rounded
+    corrected = log(rounded) + (x - (rounded - 1)) / rounded
     usual = rounded.compare("gt", 0) & rounded.compare("lt", np.inf)
-    return x.compare("eq", 0).choose(x, usual.choose(corrected, _log(rounded)))
+    return x.compare("eq", 0).choose(x, usual.choose(corrected, log(rounded)))
 
 
 def _of_floats(function: Callable[..., Vector]) -> Callable[..., Vector]:
@@ -166,14 +174,6 @@ def _of_floats(function: Callable[..., Vector]) -> Callable[..., Vector]:
     return checked
 
 
-def _rounding(name: str, x: Vector) -> Vector:
-    return x.intrinsic(name) if x.is_float else x
-
-
-def _comparison(relation: str, x: Vector, y: Vector) -> Vector:
-    return x.compare(relation, y)
-
-
 # A float's power is covered where the exponent is one of these constants.
 POWERS: dict[float, Callable[[Vector], Vector]] = {
     2.0: _of_floats(lambda x: x * x),
@@ -181,44 +181,8 @@ POWERS: dict[float, Callable[[Vector], Vector]] = {
     0.5: _of_floats(lambda x: x.compare("eq", -np.inf).choose(-x, x.intrinsic("sqrt") + 0)),
 }
 
-ELEMENTWISE: dict[str, Callable[..., Vector]] = {
-    "add": add,
-    "subtract": lambda x, y: x - y,
-    "multiply": lambda x, y: x * y,
-    "divide": lambda x, y: x / y,
-    "negative": lambda x: -x,
-    "square": lambda x: x * x,
-    "sqrt": lambda x: x.intrinsic("sqrt"),
-    "reciprocal": POWERS[-1.0],
-    "absolute": _absolute,
-    "sign": _sign,
-    "copysign": lambda x, y: x.intrinsic("copysign", _isnan(y).choose(1, y)),
-    **{name: partial(_rounding, name) for name in ("floor", "ceil", "trunc", "rint")},
-    "least": partial(extreme, "min"),
-    "greatest": partial(extreme, "max"),
-    "minimum": partial(_numpy_extreme, "min"),
-    "maximum": partial(_numpy_extreme, "max"),
-    "fmin": partial(_skipping_nan, "min"),
-    "fmax": partial(_skipping_nan, "max"),
-    "exp": _exp,
-    "log": _log,
-    "log1p": _log1p,
-    "tanh": _tanh,
-    "equal": partial(_comparison, "eq"),
-    "not_equal": partial(_comparison, "ne"),
-    "less": partial(_comparison, "lt"),
-    "less_equal": partial(_comparison, "le"),
-    "greater": partial(_comparison, "gt"),
-    "greater_equal": partial(_comparison, "ge"),
-    "isnan": _isnan,
-    "isinf": _isinf,
-    "isfinite": lambda x: ~(_isnan(x) | _isinf(x)),
-    **dict.fromkeys(("logical_and", "bitwise_and"), lambda x, y: x & y),
-    **dict.fromkeys(("logical_or", "bitwise_or"), lambda x, y: x | y),
-    **dict.fromkeys(("logical_xor", "bitwise_xor"), lambda x, y: x ^ y),
-    **dict.fromkeys(("logical_not", "invert"), lambda x: ~x),
-    "left_shift": partial(_shift, True),
-    "right_shift": partial(_shift, False),
-    "where": Vector.choose,
-    "cast": cast,
-}
+reciprocal = POWERS[-1.0]
+least, greatest = partial(extreme, "min"), partial(extreme, "max")
+minimum, maximum = partial(_numpy_extreme, "min"), partial(_numpy_extreme, "max")
+fmin, fmax = partial(_skipping_nan, "min"), partial(_skipping_nan, "max")
+left_shift, right_shift = partial(_shift, True), partial(_shift, False)

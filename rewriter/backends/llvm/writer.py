@@ -94,8 +94,10 @@ class Writer:
             node, operands = step.node, [known[value] for value in step.node.inputs]
             bodies = [_Body(self, inner, [known[value] for value in inner.captures]) for inner in step.routines]
             try:
-                if node.kind not in _STEPS or not all(map(_is_covered, [*reads(step), *node.outputs])):
-                    raise Uncovered(node.kind)
+                if node.kind not in _STEPS:
+                    raise Uncovered(_UNCOVERED.get(node.kind, "work that may fail, and that only some steps need"))
+                for value in itertools.filterfalse(_is_covered, [*reads(step), *node.outputs]):
+                    raise Uncovered(f"the type {value.type_}")
                 known.update(zip(node.outputs, _STEPS[node.kind](self, node, operands, *bodies)))
             except Uncovered as error:
                 error.node = node
@@ -203,6 +205,7 @@ class _Body:
         return self.writer._routine(self.routine, [*arguments, *self.captures])
 
 
+_UNCOVERED = {"map": "sequence_map", "keys": "federated_select"}
 _STEPS: dict[str, Callable[..., Any]] = {
     "operation": lambda self, node, operands: [self.operations.apply(node, operands)],
     "length": lambda self, node, operands: [self.operations.integer(operands[0].length)],

@@ -112,9 +112,9 @@ def _scratch(routine: Routine) -> set[Value]:
     viewed: set[Value] = set()
     for step in routine.steps:
         op = step.node.detail.op if step.node.kind == "operation" else None
-        if op and (op.takes_out or op.name == "matmul"):
+        if op and (op.takes_out or op.fresh):
             made.update(step.node.outputs)
-        elif not (op and op.name in ("sum", "max", "min") and dict(step.node.detail.attributes).get("axes")):
+        else:
             viewed.update(reads(step))
     return made.difference(viewed)
 

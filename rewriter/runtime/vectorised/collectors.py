@@ -10,12 +10,11 @@ from rewriter.backends.numpy.control import Runnable, fold
 from rewriter.graph.nodes import Node
 from rewriter.language.traversal import Recursion, trampoline
 from rewriter.language.types import StructType, TensorType
-from rewriter.ops import OPS, Array
+from rewriter.ops import Array
 from rewriter.runtime.vectorised import laws
 
 # How many clients in a row one lane of a fold takes.
 _GROUP = 16
-_UFUNCS = {"least": np.minimum, "greatest": np.maximum}
 
 
 class Collector:
@@ -51,32 +50,33 @@ class Reduction(Collector):
     """One operation over all items, and last over `zero`. Sums of floats are kept in float64."""
 
     def collect(self, count: int, items: list[Batch]) -> Array:
-        name, dtype, (batch,) = self.node.detail, self.type_.dtype, items
+        op, dtype, (batch,) = self.node.detail, self.type_.dtype, items
         if isinstance(batch, Total):
             return batch.value
-        if name == "add" and dtype.kind != "b":
+        if op.folds is np.add and dtype.kind != "b":
             wide = np.dtype(np.float64) if dtype.kind == "f" else dtype
             if len(batch) < count:
                 return batch[0].astype(wide) * np.array(count).astype(wide)  # type: ignore[no-any-return]
             return _reduce(np.add, batch, dtype=wide, initial=wide.type(-0.0))
-        result = _reduce(_UFUNCS.get(name) or getattr(np, name), spread(batch, count), dtype=dtype)
-        if name in _UFUNCS and dtype.kind == "f" and not result.all():
+        result = _reduce(op.folds, spread(batch, count), dtype=dtype)
+        if op.kernel is not op.folds and dtype.kind == "f" and not result.all():
             # NumPy does not tell 0.0 from -0.0.
-            zero = dtype.type(-0.0 if name == "least" else 0.0)
+            zero = dtype.type(-0.0 if op.folds is np.minimum else 0.0)
             present = ((batch == 0) & (np.signbit(batch) == np.signbit(zero))).any(axis=0)
             result = np.where(result == 0, np.where(present, zero, -zero), result)
         return result
 
     def merge(self, first: Array, second: Array) -> Array:
-        return np.asarray(OPS[self.node.detail].kernel(np.asarray(first), np.asarray(second)))
+        return np.asarray(self.node.detail.kernel(np.asarray(first), np.asarray(second)))
 
     def finish(self, state: Array | None) -> list[Batch]:
         (zero,) = self.held
         return [zero if state is None else self.merge(zero[0, ...], state).astype(zero.dtype)[np.newaxis]]
 
     def doubt(self, count: int, items: list[Batch]) -> str | None:
-        counts_again = self.node.detail in ("add", "logical_xor", "bitwise_xor")
-        return laws.not_an_identity(self.held[0][0]) if counts_again and self.held[0].any() else None
+        zero = self.held[0][0, ...]
+        counts_again = not np.array_equal(self.merge(zero, zero), zero, equal_nan=True)
+        return laws.not_an_identity(zero) if counts_again else None
 
 
 def _reduce(ufunc: np.ufunc, batch: Array, **options: Any) -> Array:

@@ -73,7 +73,7 @@ class Pass:
         self.prelude, self.work, self.bodies = codes[prelude], codes[self.routine], [codes[x] for x in self._bodies]
         nodes = [step.node for routine in codes for step in routine.steps]
         self.has_foreign = any(node.kind == "foreign" for node in nodes)
-        self.uses_blas = any(x.kind == "operation" and x.detail.op.name in ("matmul", "einsum", "solve") for x in nodes)
+        self.uses_blas = any(x.kind == "operation" and x.detail.op.uses_blas for x in nodes)
         self.retained = sum(
             size_in_bytes(x.type_, 0) for sink in sinks if sink.kind == "fold" for x in item_inputs(sink)
         )
@@ -102,7 +102,10 @@ class Pass:
 def _sums_floats(sink: Node) -> bool:
     type_ = sink.outputs[0].type_
     return (
-        sink.kind == "reduction" and sink.detail == "add" and isinstance(type_, TensorType) and type_.dtype.kind == "f"
+        sink.kind == "reduction"
+        and sink.detail.name == "add"
+        and isinstance(type_, TensorType)
+        and type_.dtype.kind == "f"
     )
 
 
