@@ -439,3 +439,33 @@ def test_batch_norm_gradient_against_differences(training):
 
     gradient, change = evaluate(build, [x, x + 1e-7 * direction], [x, x])
     assert (gradient * direction).sum() == pytest.approx((change * upstream).sum() / 1e-7, rel=1e-4)
+
+
+def test_a_range_of_floats_gathers_its_roundings():
+    steps = np.full(500, 0.3, np.float32)
+    steps[0] = 1
+    check(lambda g, *bounds: g.Range(*bounds), [1.0, 150.9, 0.3], np.cumsum(steps))
+
+
+@pytest.mark.parametrize(
+    ("weights", "wanted"), [(np.zeros(0, "f"), [2.0, 0.0, 1.0]), ([1.0, 2.0, 4.0], [6.0, 0.0, 1.0])]
+)
+def test_weights_that_are_empty_count_as_ones(weights, wanted):
+    check(lambda g, x, weights: g.Bincount(x, 3, weights), [[2, 0, 0], weights], wanted)
+
+
+def test_a_convolutions_gradient_takes_the_spatial_sizes_alone():
+    def gradient(g, kernel, y):
+        return g.Conv2DBackpropInput([1, 3], kernel, y, strides=[1, 1, 1, 1], padding="VALID")
+
+    check(
+        gradient,
+        [np.ones((1, 2, 1, 1), "f"), np.ones((1, 1, 2, 1), "f")],
+        np.float32([[[[1], [2], [1]]]]),
+    )
+
+
+def test_bad_indices_are_ignored_on_request():
+    x, places, policy = [[1.0, 2.0], [3.0, 4.0]], [[1, 0], [0, 2], [-1, 1]], {"bad_indices_policy": "IGNORE"}
+    check(lambda g, x: g.GatherNd(x, places, **policy), [x], [3.0, 0.0, 0.0])
+    check(lambda g, x: g.TensorScatterAdd(x, places, [5.0, 6.0, 7.0], **policy), [x], [[1.0, 2.0], [8.0, 4.0]])

@@ -1,8 +1,7 @@
 """Elementwise arithmetic, comparisons and conversions."""
 
-import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +15,7 @@ _SAME_MEANING = """
     Reciprocal:reciprocal Inv:reciprocal Maximum:maximum Minimum:minimum Floor:floor Ceil:ceil Rint:rint
     Exp:exp Expm1:expm1 Log:log Log1p:log1p Sin:sin Cos:cos Tan:tan Asin:arcsin Acos:arccos Atan:arctan Atan2:arctan2
     Sinh:sinh Cosh:cosh Tanh:tanh Asinh:arcsinh Acosh:arccosh Atanh:arctanh IsNan:isnan IsInf:isinf IsFinite:isfinite
+    Erf:erf Erfc:erfc
     Less:less LessEqual:less_equal Greater:greater GreaterEqual:greater_equal
     LogicalAnd:logical_and LogicalOr:logical_or LogicalNot:logical_not
     BitwiseAnd:bitwise_and BitwiseOr:bitwise_or BitwiseXor:bitwise_xor Invert:invert
@@ -57,21 +57,6 @@ def _shift(name: str, x: Tensor, y: Tensor) -> Tensor:
     return apply(name, x, apply("minimum", apply("maximum", y, 0), 8 * x.dtype.itemsize - 1))
 
 
-def _error_functions(x: Tensor) -> tuple[Tensor, Tensor]:
-    """erf and erfc to float64's precision: by Taylor's series near 0, and elsewhere by the trapezoid rule on
-    erfc(a) = (2a/pi) exp(-a^2) * integral of exp(-t^2) / (t^2 + a^2), whose error is the term of one pole."""
-    wide, step = x.cast(np.float64), 0.5
-    a, nodes = apply("minimum", apply("absolute", wide), 30), (step * np.arange(13)) ** 2
-    weights = np.exp(-nodes) * np.where(nodes, 2, 1) * step / np.pi
-    terms = constant(weights, np.float64) / (constant(nodes, np.float64) + expand(a * a, after=1))
-    tail = a * apply("exp", -(a * a)) * apply("sum", terms, axes=(x.rank,), keepdims=False)
-    tail -= where(a < np.pi / step, 2 / apply("expm1", a * (2 * np.pi / step)), 0)
-    series = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in reversed(range(12))]
-    near = wide * reduce(lambda total, term: total * (a * a) + term, series, constant(0, np.float64))
-    erf = where(a < step, near, apply("copysign", 1 - tail, wide))
-    return erf.cast(x.dtype), where(wide >= step, tail, 1 - erf).cast(x.dtype)
-
-
 formulas(
     **{op: partial(apply, name) for op, name in (pair.split(":") for pair in _SAME_MEANING.split())},
     RealDiv=_divide,
@@ -90,8 +75,6 @@ formulas(
     SquaredDifference=lambda x, y: apply("square", x - y),
     Rsqrt=lambda x: 1 / apply("sqrt", x),
     Round=lambda x: apply("rint", x) if is_float(x) else x,
-    Erf=lambda x: _error_functions(x)[0],
-    Erfc=lambda x: _error_functions(x)[1],
     LeftShift=partial(_shift, "left_shift"),
     RightShift=partial(_shift, "right_shift"),
     ClipByValue=lambda x, low, high: apply("maximum", apply("minimum", x, high), low),

@@ -9,7 +9,18 @@ import numpy as np
 from rewriter.importers.tff.execution import Step, translates
 from rewriter.importers.tff.limits import Unsupported
 from rewriter.importers.tff.operations.reductions import reduced, total
-from rewriter.importers.tff.shaping import arange, broadcast, cut, expand, move_axis, reshape, take, transpose, zeros
+from rewriter.importers.tff.shaping import (
+    arange,
+    broadcast,
+    cut,
+    expand,
+    larger,
+    move_axis,
+    reshape,
+    take,
+    transpose,
+    zeros,
+)
 from rewriter.importers.tff.tensors import Size, Tensor, apply, index, to_sizes, where
 
 _Item = TypeVar("_Item")
@@ -23,21 +34,23 @@ class _Windows:
 
     def __init__(self, step: Step, sizes: Sequence[Size], kernel: Sequence[Size]) -> None:
         self._channels_first = step("data_format", "NHWC").startswith("NC")
-        self.space, self.kernel = _known(_spatial(step, sizes)), _known(kernel)
+        self.space, self.kernel = _known(_spatial(step, sizes)), kernel
         strides, dilations = _spatial(step, step("strides")), _spatial(step, step("dilations", [1] * len(sizes)))
         listed = step("explicit_paddings", [])
         self.paddings: list[tuple[int, int]] = []
         self.places: list[Tensor] = []
         for i, (size, width, stride, gap) in enumerate(zip(self.space, self.kernel, strides, dilations, strict=True)):
-            if min(width, stride, gap) < 1:
+            if min(width if isinstance(width, int) else 1, stride, gap) < 1:
                 raise ValueError("a window's size, stride and dilation are positive")
             span = (width - 1) * gap + 1
             if step("padding") == "EXPLICIT":
                 before, after = _spatial(step, list(zip(listed[::2], listed[1::2])))[i]
+            elif step("padding") == "VALID":
+                before = after = 0
             else:
-                needed = {"VALID": 0, "SAME": max((-(-size // stride) - 1) * stride + span - size, 0)}[step("padding")]
+                needed = {"SAME": max((-(-size // stride) - 1) * stride + _known([span])[0] - size, 0)}[step("padding")]
                 before, after = needed // 2, needed - needed // 2
-            starts = arange(max((before + size + after - span) // stride + 1, 0)) * stride
+            starts = arange(larger((before + size + after - span) // stride + 1, 0)) * stride
             self.paddings.append((before, after))
             self.places.append(expand(starts, after=1) + arange(width) * gap)
         self.offset_axes = [2 + 2 * i for i in range(len(self.space))]
@@ -91,7 +104,7 @@ class _Convolution(_Windows):
     """Channels come in groups, of which a plain convolution has one and a depthwise one has as many as channels."""
 
     def __init__(self, step: Step, sizes: Sequence[Size], filter_sizes: Sequence[Size]) -> None:
-        *kernel, inputs, outputs = _known(filter_sizes)
+        kernel, (inputs, outputs) = filter_sizes[:-2], _known(filter_sizes[-2:])
         super().__init__(step, sizes, kernel)
         if step.op.startswith("Depthwise"):
             self._groups, self._inputs, self._outputs = inputs, 1, outputs
@@ -121,7 +134,12 @@ def _convolve(step: Step, x: Tensor, filter_: Tensor) -> Tensor:
 
 @translates("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput")
 def _input_gradient(step: Step, shape: Tensor, filter_: Tensor, g: Tensor) -> Tensor:
-    plan = _Convolution(step, to_sizes(shape), filter_.sizes)
+    sizes = to_sizes(shape)
+    if len(sizes) == g.rank - 2:
+        # The batch and the channels may be left for the other operands to tell.
+        batch, channels = g.sizes[0], filter_.sizes[-2]
+        sizes = [batch, channels, *sizes] if step("data_format", "NHWC").startswith("NC") else [batch, *sizes, channels]
+    plan = _Convolution(step, sizes, filter_.sizes)
     operands = plan.grouped(plan.image(g)), plan.filter(filter_)
     windows = _ungrouped(apply("einsum", *operands, subscripts="{2},{1}->{0}".format(*plan.words)))
     return plan.restored(plan.added_back(windows))

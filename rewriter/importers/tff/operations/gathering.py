@@ -53,26 +53,38 @@ def scatter(kind: str, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     return apply(_JOINS[kind], x, reduced(kind, offered, range(rows.rank)))
 
 
-def _as_rows(x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` with the axes that `indices` spans made one, and the row that each index vector means."""
+def _as_rows(x: Tensor, indices: Tensor, ignore_bad: bool) -> tuple[Tensor, Tensor]:
+    """`x` with the axes that `indices` spans made one, and the row that each index vector means.
+
+    To `ignore_bad` indices, a row of zeros goes in front, and they mean that.
+    """
     if (depth := indices.shape[-1]) is None:
         raise Unsupported("a tensor of unknown rank")
     if depth > x.rank:
         raise ValueError(f"{x.type} has no {depth} axes to index")
-    rows = zeros(indices.sizes[:-1], np.int64)
+    rows, good = zeros(indices.sizes[:-1], np.int64), constant(True, bool)
     for axis, size in enumerate(map(index, x.sizes[:depth])):
         place = index(take(indices, axis, indices.rank - 1))
-        place = checked(place, (place >= 0) & (place < size), "an index is out of range")
+        inside = (place >= 0) & (place < size)
+        place, good = place if ignore_bad else checked(place, inside, "an index is out of range"), good & inside
         rows = rows * size + place if axis else place
-    return reshape(x, [product(x.sizes[:depth]), *x.sizes[depth:]]), rows
+    table = reshape(x, [product(x.sizes[:depth]), *x.sizes[depth:]])
+    if not ignore_bad:
+        return table, rows
+    return apply("pad", table, widths=((1, 0), *[(0, 0)] * (table.rank - 1))), where(good, rows + 1, 0)
 
 
-def scatter_at(kind: str, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return reshape(scatter(kind, *_as_rows(x, indices), updates), x.sizes)
+def ignores_bad_indices(step: Step) -> bool:
+    return bool(step("bad_indices_policy", "") == "IGNORE")
 
 
-def gather_at(x: Tensor, indices: Tensor) -> Tensor:
-    return take(*_as_rows(x, indices))
+def scatter_at(kind: str, x: Tensor, indices: Tensor, updates: Tensor, ignore_bad: bool) -> Tensor:
+    result = scatter(kind, *_as_rows(x, indices, ignore_bad), updates)
+    return reshape(cut(result, 0, 1, None) if ignore_bad else result, x.sizes)
+
+
+def gather_at(x: Tensor, indices: Tensor, ignore_bad: bool) -> Tensor:
+    return take(*_as_rows(x, indices, ignore_bad))
 
 
 @translates("Gather GatherV2")
@@ -82,19 +94,21 @@ def _gather(step: Step, x: Tensor, indices: Tensor, axis: Tensor | int = 0) -> T
 
 @translates("GatherNd")
 def _gather_at(step: Step, x: Tensor, indices: Tensor) -> Tensor:
-    return gather_at(x, indices)
+    return gather_at(x, indices, ignores_bad_indices(step))
 
 
 @translates("ScatterNd")
 def _scatter_into_zeros(step: Step, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
     if updates.dtype == np.bool_:
-        return scatter_at("add", zeros(to_sizes(shape), np.int64), indices, index(updates)) > 0
-    return scatter_at("add", zeros(to_sizes(shape), updates.dtype), indices, updates)
+        return (
+            scatter_at("add", zeros(to_sizes(shape), np.int64), indices, index(updates), ignores_bad_indices(step)) > 0
+        )
+    return scatter_at("add", zeros(to_sizes(shape), updates.dtype), indices, updates, ignores_bad_indices(step))
 
 
 @translates("TensorScatterAdd TensorScatterSub TensorScatterUpdate TensorScatterMax TensorScatterMin")
 def _scatter_into(step: Step, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return scatter_at(step.op.removeprefix("TensorScatter").lower(), x, indices, updates)
+    return scatter_at(step.op.removeprefix("TensorScatter").lower(), x, indices, updates, ignores_bad_indices(step))
 
 
 def _by_segment(kind: str, start: Tensor, data: Tensor, ids: Tensor, count: Size) -> Tensor:
@@ -135,6 +149,10 @@ def _count_values(step: Step, values: Tensor, size: Tensor, weights: Tensor) -> 
     count, binary = index(size), step("binary_output", False)
     if weights.shape == (0,) or binary:
         weights = broadcast(constant(1, weights.dtype), values.sizes)
+    elif None in weights.shape or 0 in weights.shape:
+        given, wanted = product(weights.sizes), product(values.sizes)
+        ones = broadcast(constant(1, weights.dtype), [to_size(where(index(given).equals(0), index(wanted), 0))])
+        weights = reshape(concatenate([reshape(weights, [given]), ones], 0), values.sizes)
     rows = values.sizes[:-1] if step.op == "DenseBincount" else []
     places = index(from_front(values))
     ids = where(places < count, places + expand(arange(rows[0]) * count, after=1) if rows else places, -1)

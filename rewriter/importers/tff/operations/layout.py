@@ -95,7 +95,11 @@ def _range(step: Step, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     else:
         count = -((index(start) - index(limit)) // index(delta))
     count = checked(count, ~delta.equals(0) & (count >= 0), "a range's step does not lead towards its limit")
-    return start + arange(to_size(count)).cast(start.dtype) * delta
+    places = arange(to_size(count))
+    if start.dtype.kind == "f":
+        # TensorFlow adds the step again and again, and its roundings add up.
+        return apply("cumsum", where(places.equals(0), start, delta), axis=0)
+    return start + places.cast(start.dtype) * delta
 
 
 @translates("LinSpace")

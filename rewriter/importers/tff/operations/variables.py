@@ -4,7 +4,7 @@ import numpy as np
 
 from rewriter.importers.tff.execution import Step, expect, translates
 from rewriter.importers.tff.limits import Unsupported
-from rewriter.importers.tff.operations.gathering import gather, gather_at, scatter, scatter_at
+from rewriter.importers.tff.operations.gathering import gather, gather_at, ignores_bad_indices, scatter, scatter_at
 from rewriter.importers.tff.shaping import broadcast
 from rewriter.importers.tff.tensors import Tensor, constant, vector
 from rewriter.importers.tff.values import Handle, Value
@@ -58,7 +58,7 @@ def _gather(step: Step, variable: Handle, indices: Tensor) -> Tensor:
 
 @translates("ResourceGatherNd", takes=[Handle])
 def _gather_at(step: Step, variable: Handle, indices: Tensor) -> Tensor:
-    return gather_at(read(step, variable), indices)
+    return gather_at(read(step, variable), indices, ignores_bad_indices(step))
 
 
 @translates(
@@ -74,5 +74,5 @@ def _scatter(step: Step, variable: Handle, rows: Tensor, updates: Tensor) -> lis
 @translates(" ".join(f"ResourceScatterNd{kind}" for kind in ("Add", "Sub", "Update", "Max", "Min")), takes=[Handle])
 def _scatter_at(step: Step, variable: Handle, indices: Tensor, updates: Tensor) -> list[Value]:
     kind = step.op.removeprefix("ResourceScatterNd").lower()
-    step.scope.cells[variable] = scatter_at(kind, read(step, variable), indices, updates)
+    step.scope.cells[variable] = scatter_at(kind, read(step, variable), indices, updates, ignores_bad_indices(step))
     return []
