@@ -3,6 +3,7 @@
 from rewriter.ops import (  # noqa: F401
     arithmetic,
     conversions,
+    decompositions,
     einsum,
     indexing,
     linear_algebra,
@@ -12,6 +13,7 @@ from rewriter.ops import (  # noqa: F401
     shapes,
     slicing,
     sorting,
+    special,
     transcendental,
 )
 from rewriter.ops.record import OPS, Array, Attribute, Op, Shape, Spec, Tolerance

@@ -17,7 +17,14 @@ define_elementwise(np.multiply, REAL, "Mul", lambda b, g, y, p, q: (g * q, g * p
 define_elementwise(np.divide, FLOAT, "Div", lambda b, g, y, p, q: (g / q, -(g / q * y)), llvm=lambda p, q: p / q)
 define_elementwise(np.negative, NUMBER, "Neg", lambda b, g, y, x: -g, llvm=lambda x: -x)
 define_elementwise(np.square, NUMBER, lambda b, x: x * x, lambda b, g, y, x: g * 2 * x, llvm=lambda x: x * x)
-define_elementwise(np.sqrt, FLOAT, "Sqrt", lambda b, g, y, x: g * 0.5 / y, llvm=lambda x: x.intrinsic("sqrt"))
+# The slope at 0 is infinite, but a cotangent of 0 stays 0.
+define_elementwise(
+    np.sqrt,
+    FLOAT,
+    "Sqrt",
+    lambda b, g, y, x: g * 0.5 / b.where(b.equal(y, 0) & b.equal(g, 0), 1, y),
+    llvm=lambda x: x.intrinsic("sqrt"),
+)
 
 
 def _export_truncated(b: OnnxBuilder, p: Symbol, q: Symbol) -> tuple[Symbol, Symbol]:

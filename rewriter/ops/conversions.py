@@ -27,7 +27,18 @@ def _cast(x: Array, *, dtype: str) -> Any:
     return result
 
 
+def _export_nearest_half(b: OnnxBuilder, x: Symbol) -> Symbol:
+    """Runtimes go by way of float32, and so round twice. This rounds once, in float64, and leaves them nothing to."""
+    layout = np.finfo(np.float16)
+    # Beside a power of two, where the logarithm may round across it, either spacing gives that power.
+    exponent = b.minimum(b.maximum(b.floor(b.log(b.absolute(x)) / np.log(2)), layout.minexp), layout.maxexp)
+    spacing = b.exp2(exponent - layout.nmant)
+    return b.rint(x / spacing) * spacing
+
+
 def _export_cast(b: OnnxBuilder, y: Spec, x: Symbol, *, dtype: str) -> Symbol:
+    if x.dtype == np.float64 and y.dtype == np.float16:
+        x = _export_nearest_half(b, x)
     if x.dtype.kind != "f" or y.dtype.kind not in "iu":
         return b.node("Cast", x, dtype=y.dtype, to=y.dtype)
     x, limits = x.astype(np.float64), np.iinfo(dtype)

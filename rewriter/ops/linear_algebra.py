@@ -7,7 +7,7 @@ import numpy as np
 
 from rewriter.ops.batching import align
 from rewriter.ops.builders import Builder, Symbol
-from rewriter.ops.checks import FLOAT, REAL, broadcast, check_rank, common_dtype, same_size
+from rewriter.ops.checks import FLOAT, REAL, broadcast, common_dtype, same_size, show
 from rewriter.ops.record import Array, Spec, Tolerance, define
 
 
@@ -38,7 +38,7 @@ def matmul_batched(p: Array, q: Array) -> Any:
     return np.matmul(*align(p, q))
 
 
-def _transposed(b: Builder, x: Symbol) -> Symbol:
+def transposed(b: Builder, x: Symbol) -> Symbol:
     return b.move_axis(x, x.ndim - 1, x.ndim - 2)
 
 
@@ -51,8 +51,8 @@ def _matmul_derivative(b: Builder, g: Symbol, y: Symbol, p: Symbol, q: Symbol) -
         return column * q, g @ p if p.ndim == 2 else summed(column * p, q)
     if p.ndim == 1:
         row = b.expand_dims(g, axis=g.ndim - 1)
-        return q @ g if q.ndim == 2 else summed(row @ _transposed(b, q), p), b.expand_dims(p, axis=1) * row
-    return summed(g @ _transposed(b, q), p), summed(_transposed(b, p) @ g, q)
+        return q @ g if q.ndim == 2 else summed(row @ transposed(b, q), p), b.expand_dims(p, axis=1) * row
+    return summed(g @ transposed(b, q), p), summed(transposed(b, p) @ g, q)
 
 
 define(
@@ -70,18 +70,32 @@ define(
 )
 
 
-def _solve_spec(matrix: Spec, right: Spec) -> Spec:
-    if common_dtype(FLOAT, matrix, right) == np.float16:
+def matrices_spec(a: Spec) -> Spec:
+    """Checks that `a` is a matrix, or a stack of them, that LAPACK takes."""
+    if common_dtype(FLOAT, a) == np.float16:
         raise TypeError("it takes float32 or float64 tensors, not float16")
-    check_rank("a", matrix, 2)
-    check_rank("b", right, 2)
-    size = same_size("the sides of `a` and the rows of `b`", *matrix.shape, right.shape[0])
-    return Spec(matrix.dtype, (size, right.shape[1]))
+    if len(a.shape) < 2:
+        raise TypeError(f"`a` must be a matrix or a stack of them, but has the shape {show(a.shape)}")
+    return a
 
 
-def _solve_derivative(b: Builder, g: Symbol, y: Symbol, matrix: Symbol, right: Symbol) -> tuple[Symbol, Symbol]:
-    back = b.solve(_transposed(b, matrix), g)
-    return -back @ _transposed(b, y), back
+def square_side(a: Spec) -> int | None:
+    return same_size("the sides of `a`", *matrices_spec(a).shape[-2:])
+
+
+def _solve_spec(matrix: Spec, right: Spec) -> Spec:
+    side = square_side(matrix)
+    if len(right.shape) != len(matrix.shape):
+        raise TypeError(f"`b` must have rank {len(matrix.shape)}, but has the shape {show(right.shape)}")
+    size = same_size("the sides of `a` and the rows of `b`", side, right.shape[-2])
+    stack = broadcast(matrix.shape[:-2], right.shape[:-2])
+    return Spec(common_dtype(FLOAT, matrix, right), (*stack, size, right.shape[-1]))
+
+
+def _solve_derivative(b: Builder, g: Symbol, y: Symbol, matrix: Symbol, right: Symbol) -> list[Symbol]:
+    back = b.solve(transposed(b, matrix), g)
+    cotangents = [-back @ transposed(b, y), back]
+    return list(map(b.sum_as, cotangents, (matrix, right))) if matrix.ndim > 2 else cotangents
 
 
 define(

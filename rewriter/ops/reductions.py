@@ -240,15 +240,23 @@ def _cumprod_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axis: in
     return [b.where(first, _sums_from_end(b, products * by_second, axis), at_second)]
 
 
-def _export_cumprod(b: OnnxBuilder, y: Spec, x: Symbol, *, axis: int) -> Symbol:
+def _export_running(join: str, b: OnnxBuilder, y: Spec, x: Symbol, *, axis: int) -> Symbol:
     rows = b.move_axis(x, axis, 0)
 
-    def step(i: Symbol, product: Symbol) -> tuple[list[Symbol], list[Symbol]]:
-        product = product * b.take(rows, i, axis=0)
-        return [product], [product]
+    def step(i: Symbol, before: Symbol) -> tuple[list[Symbol], list[Symbol]]:
+        row = b.take(rows, i, axis=0)
+        after = b.where(b.equal(i, 0), row, b.apply(join, before, row))
+        return [after], [after]
 
-    _, products = b.repeat(b.size(x, axis), [b.expanded(b.constant(1, x.dtype), b.sizes(rows, 1))], step)
-    return b.move_axis(b.reshape_like(products, rows), 0, axis)
+    _, results = b.repeat(b.size(x, axis), [b.expanded(b.constant(0, x.dtype), b.sizes(rows, 1))], step)
+    return b.move_axis(b.reshape_like(results, rows), 0, axis)
+
+
+def _export_cumsum(b: OnnxBuilder, y: Spec, x: Symbol, *, axis: int) -> Symbol:
+    """A runtime would add float16 up in float32, where we round at each step."""
+    if x.dtype == np.float16:
+        return _export_running("add", b, y, x, axis=axis)
+    return b.node("CumSum", x, b.constant(axis))
 
 
 _cumsum, _cumprod = partial(_running, np.add), partial(_running, np.multiply)
@@ -258,9 +266,35 @@ define(
     _cumsum,
     on_next_axis(_cumsum),
     derivative=lambda b, g, y, x, axis: [_sums_from_end(b, g, axis)],
-    export=lambda b, y, x, axis: b.node("CumSum", x, b.constant(axis)),
+    export=_export_cumsum,
     total=True,
 )
 define(
-    "cumprod", _running_spec, _cumprod, on_next_axis(_cumprod), derivative=_cumprod_derivative, export=_export_cumprod
+    "cumprod",
+    _running_spec,
+    _cumprod,
+    on_next_axis(_cumprod),
+    derivative=_cumprod_derivative,
+    export=partial(_export_running, "multiply"),
 )
+
+
+def _running_extreme(ufunc: np.ufunc, x: Array, *, axis: int) -> Array:
+    return _fold(lambda ufunc, x, axes: ufunc.accumulate(x, axis), ufunc, x, (), keepdims=True)
+
+
+def _running_extreme_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axis: int) -> list[Symbol]:
+    """All to the latest element that is the extreme so far."""
+    latest = b.cummax(b.where(b.equal(x, y), b.along(b.positions(x, axis), axis, x.ndim), 0), axis=axis)
+    return [b.scatter_add_along_axis(b.zeros_like(x), latest, g, axis=axis)]
+
+
+for _name, _ufunc, _join in (("cummax", np.maximum, "greatest"), ("cummin", np.minimum, "least")):
+    define(
+        _name,
+        _running_spec,
+        partial(_running_extreme, _ufunc),
+        on_next_axis(partial(_running_extreme, _ufunc)),
+        derivative=_running_extreme_derivative,
+        export=partial(_export_running, _join),
+    )

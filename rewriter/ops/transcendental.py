@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rewriter.ops.builders import OnnxBuilder, Symbol
+from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import FLOAT
 from rewriter.ops.elementwise import define_elementwise
 from rewriter.ops.record import Tolerance
@@ -70,6 +70,18 @@ def _hypot(b: OnnxBuilder, p: Symbol, q: Symbol) -> Symbol:
     return b.where(b.isinf(p) | b.isinf(q), math.inf, length)
 
 
+def _logaddexp_derivative(b: Builder, g: Symbol, y: Symbol, p: Symbol, q: Symbol) -> tuple[Symbol, Symbol]:
+    """An operand that is the same infinity as the result has all of the slope, or half if the other is too."""
+    tie = b.where(b.equal(p, q), -_LN2, b.constant(0, y.dtype))
+    first, second = (g * b.exp(b.where(b.isinf(y) & b.equal(x, y), tie, x - y)) for x in (p, q))
+    return first, second
+
+
+def _direction(b: Builder, length: Symbol, *legs: Symbol) -> list[Symbol]:
+    """Each leg over the length, and 0 at the origin."""
+    return [leg / b.where(b.equal(length, 0), 1, length) for leg in legs]
+
+
 _define(np.exp, lambda b, g, y, x: g * y, "Exp", llvm="exp")
 _define(np.exp2, lambda b, g, y, x: g * _LN2 * y, lambda b, x: b.power(2, x))
 _define(np.expm1, lambda b, g, y, x: g * b.exp(x), _expm1)
@@ -77,9 +89,9 @@ _define(np.log, lambda b, g, y, x: g / x, "Log", llvm="log")
 _define(np.log2, lambda b, g, y, x: g / _LN2 / x, partial(_logarithm, 2))
 _define(np.log10, lambda b, g, y, x: g / _LN10 / x, partial(_logarithm, 10))
 _define(np.log1p, lambda b, g, y, x: g / (1 + x), _log1p, llvm="log1p")
-_define(np.logaddexp, lambda b, g, y, p, q: (g * b.exp(p - y), g * b.exp(q - y)), _logaddexp)
+_define(np.logaddexp, _logaddexp_derivative, _logaddexp)
 _define(np.cbrt, lambda b, g, y, x: g / 3 / (y * y), _cbrt)
-_define(np.hypot, lambda b, g, y, p, q: (g * (p / y), g * (q / y)), _hypot)
+_define(np.hypot, lambda b, g, y, p, q: [g * each for each in _direction(b, y, p, q)], _hypot)
 
 
 def _arctan(b: OnnxBuilder, x: Symbol) -> Symbol:
@@ -106,7 +118,7 @@ _define(np.tan, lambda b, g, y, x: g * (1 + y * y), lambda b, x: b.sin(x) / b.co
 _define(np.arcsin, lambda b, g, y, x: g / _other_leg(b, x), lambda b, x: b.arctan2(x, _other_leg(b, x)), "Asin")
 _define(np.arccos, lambda b, g, y, x: -g / _other_leg(b, x), lambda b, x: b.arctan2(_other_leg(b, x), x), "Acos")
 _define(np.arctan, lambda b, g, y, x: g / (1 + x * x), _arctan, "Atan")
-_define(np.arctan2, lambda b, g, y, p, q: (g * q / (p * p + q * q), -g * p / (p * p + q * q)), _arctan2)
+_define(np.arctan2, lambda b, g, y, p, q: _direction(b, p * p + q * q, g * q, -g * p), _arctan2)
 
 
 def _cosh(b: OnnxBuilder, x: Symbol) -> Symbol:

@@ -55,7 +55,7 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], init: A
         return init
     check_callable("cond_fn", cond_fn)
     check_callable("body_fn", body_fn)
-    state = State("init", init)
+    state = State("init", init, of="rw.while_loop")
     body = state.settle(
         lambda: trace(body_fn, state.type, weak=state.weak, finish=lambda x: state.widened_by("body_fn's result", x))
     )
@@ -81,7 +81,7 @@ def scan(f: Callable[..., Any], init: Any, xs: Any = None, length: Any = None) -
     row = row_type(rows.type)
     if xs is not None and length is not None:
         _check_lengths([leaf.shape[0] for leaf in leaves_of(xs)], length)
-    state, has_output = State("init", init), True
+    state, has_output = State("init", init, of="rw.scan"), True
 
     def finish(returned: Any) -> Typed:
         nonlocal has_output

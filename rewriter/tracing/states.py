@@ -31,7 +31,10 @@ class State:
     then it is 32 bits wide, as in TFF.
     """
 
-    def __init__(self, name: str, start: Any, declared: Declared | None = None, *, sent: bool = False) -> None:
+    def __init__(
+        self, name: str, start: Any, declared: Declared | None = None, *, sent: bool = False, of: str = ""
+    ) -> None:
+        self._owner = of
         self._name, self._start, self._sent = name, start, sent
         self._origin = f"in `{name}`" if declared is None else f"`{declared.step}` takes it"
         if declared is None:
@@ -97,7 +100,11 @@ class State:
                 self.weak[position] = False
                 return given
         if (both := join(held, given)) is None:
-            raise mismatch(name, f"{held} as {self._origin}", value)
+            error = mismatch(name, f"{held} as {self._origin}", value)
+            if isinstance(held, TensorType) and isinstance(given, TensorType) and held.dtype != given.dtype:
+                why = f"the state of {self._owner} keeps its dtype, so " if self._owner else ""
+                raise TypeError(f"{error}; {why}convert it with .astype(np.{held.dtype.type.__name__})")
+            raise error
         return both
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -20,6 +21,8 @@ DType: TypeAlias = np.dtype[Any]
 
 # What stands in for each NumPy function, ufunc, `(ufunc, method)` and Python operator; `numpy_api` fills it.
 HANDLERS: dict[Any, Callable[..., Any]] = {}
+# The ufuncs of this module are there as `(SCIPY, name)`.
+SCIPY = "scipy.special"
 
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "U": 3}
 _PYTHON_KINDS = {bool: "b", int: "i", float: "f"}
@@ -252,7 +255,8 @@ class Tensor:
             result = self.__array_ufunc__(ufunc, method, *inputs, **kwargs)
             return out.overwrite(result if mask is True else HANDLERS[np.where](mask, result, out))
         if method == "__call__":
-            return _dispatch(ufunc, f"the ufunc {ufunc.__name__}", *inputs, **kwargs)
+            key = ufunc if ufunc in HANDLERS or SCIPY not in sys.modules else (SCIPY, ufunc.__name__)
+            return _dispatch(key, f"the ufunc {ufunc.__name__}", *inputs, **kwargs)
         return _dispatch((ufunc, method), f"{ufunc.__name__}.{method}", *inputs, **kwargs)
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from rewriter.ops import OPS, Array, Attribute, Op, Spec, Tolerance
 
 _Sizes = tuple[int, ...]
 _WORDS = ["", "a", "b", "ab", "café", 'say "x"']
+_MATRIX_FUNCTIONS = ("solve", "eigh", "svd", "qr", "orthogonal_complement", "cholesky", "slogdet", "pinv")
 _SIZES = st.sampled_from([2, 3, 1, 2, 3, 4, 1, 0])
 
 
@@ -146,7 +147,7 @@ def _filled(operand: Operand, values: str) -> st.SearchStrategy[Array]:
         if operand.bounds:
             return np.asarray(random.integers(*operand.bounds, shape, endpoint=True)).astype(dtype)
         if operand.matrix:
-            return np.asarray(random.integers(-1, 2, shape) + 2 * shape[0] * np.eye(shape[0]), dtype)
+            return np.asarray(random.integers(-1, 2, shape) + 2 * shape[-1] * np.eye(shape[-1]), dtype)
         if dtype.kind in "bU":
             return np.asarray(random.choice(_WORDS if dtype.kind == "U" else [False, True], shape))
         small = np.asarray(random.integers(0 if dtype.kind == "u" else -3, 4, shape)).astype(dtype)
@@ -183,7 +184,7 @@ def _filled(operand: Operand, values: str) -> st.SearchStrategy[Array]:
 # The kinds of the main dtype, for operations where `infer` cannot be asked with scalars alone.
 _KINDS = {
     **dict.fromkeys(["cast", "max", "min", "argmax", "argmin", "searchsorted", "bincount", "matmul", "einsum"], "biuf"),
-    **dict.fromkeys(["sum", "prod", "cumsum", "cumprod", "bitcast", "sum_like"], "iuf"),
+    **dict.fromkeys(["sum", "prod", "cumsum", "cumprod", "cummax", "cummin", "bitcast", "sum_like"], "iuf"),
     **dict.fromkeys(["scatter_add", "scatter_add_along_axis"], "iuf"),
     **dict.fromkeys(["any", "all"], "b"),
 }
@@ -200,7 +201,7 @@ def _arity(op: Op, dtype: np.dtype[Any]) -> int:
 
 
 def _accepts(op: Op, dtype: np.dtype[Any]) -> bool:
-    if op.name == "solve":
+    if op.name in _MATRIX_FUNCTIONS:
         return dtype.char in "fd"
     return dtype.kind in _KINDS.get(op.name, "biufU") if op.name in _PLANS else _arity(op, dtype) > 0
 
@@ -380,8 +381,16 @@ def _einsum(d: _Drawing) -> _Plan:
 
 
 def _solve(d: _Drawing) -> _Plan:
-    size, columns = d.shape(2, 2)
-    return [Operand(d.dtype, (size, size), matrix=True), d.tensor((size, columns))], {}
+    (size, columns), stack = d.shape(2, 2), d.shape(max_rank=1)
+    matrix = Operand(d.dtype, (*d.narrowed(stack, keep_rank=True), size, size), matrix=True)
+    return [matrix, d.tensor((*d.narrowed(stack, keep_rank=True), size, columns))], {}
+
+
+def _decomposition(d: _Drawing) -> _Plan:
+    rows, columns = d.shape(2, 2)
+    shape = (*d.shape(max_rank=1), rows, rows if d.op.name in ("eigh", "cholesky", "slogdet") else columns)
+    cutoff = [d.tensor((), bounds=(0, 0))] if d.op.name == "pinv" else []
+    return [Operand(d.dtype, shape, matrix=d.op.name == "cholesky"), *cutoff], {}
 
 
 _PLANS: dict[str, Callable[[_Drawing], _Plan]] = {
@@ -389,7 +398,7 @@ _PLANS: dict[str, Callable[[_Drawing], _Plan]] = {
     **dict.fromkeys(["reshape", "reshape_like", "reshape_to"], _reshaping),
     **dict.fromkeys(["broadcast_to", "broadcast_like", "broadcast_to_sizes", "sum_like"], _broadcasting),
     **dict.fromkeys(["expand_dims", "squeeze", "dimension", "argmax", "argmin"], _on_axis),
-    **dict.fromkeys(["cumsum", "cumprod", "sort", "argsort"], _on_axis),
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "sort", "argsort"], _on_axis),
     **dict.fromkeys(["take", "take_along_axis", "scatter_add", "scatter_add_along_axis", "scatter_set"], _indexing),
     **dict.fromkeys(["sum", "prod", "max", "min", "any", "all"], _reduction),
     "where": _where,
@@ -407,6 +416,7 @@ _PLANS: dict[str, Callable[[_Drawing], _Plan]] = {
     "bincount": _bincount,
     "matmul": _matmul,
     "einsum": _einsum,
+    **dict.fromkeys(_MATRIX_FUNCTIONS, _decomposition),
     "solve": _solve,
     "random_bits": lambda d: ([Operand(DTYPES["uint32"], (2,)), Operand(DTYPES["uint64"], d.shape())], {}),
 }

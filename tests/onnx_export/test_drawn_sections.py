@@ -7,8 +7,11 @@ from hypothesis import strategies as st
 
 import rewriter as rw
 from rewriter.language.types import SequenceType, StructType, leaves, named_fields
+from rewriter.ops import OPS
 from rewriter.strategies import inputs, local_programs
 from rewriter.verify.operations import same_bits
+
+REFUSALS = ["sequences of sequences", "sort(str", *(f"{name}(" for name, op in OPS.items() if not op.export)]
 
 
 def wires(type_, value):
@@ -43,7 +46,7 @@ def test_a_drawn_section_gives_the_interpreters_result(open_folder, tmp_path_fac
     try:
         rw.export_onnx(program, folder)
     except ValueError as error:
-        assume(not any(refusal in str(error) for refusal in ("sequences of sequences", "solve(", "sort(str")))
+        assume(not any(refusal in str(error) for refusal in REFUSALS))
         raise
     argument = args if isinstance(signature.parameter, StructType) else next(iter(args), None)
     given_ = wires(signature.parameter, argument) if signature.parameter else []

@@ -1,6 +1,7 @@
 """Exported forms, driven by onnxruntime and the manifest alone, and what is refused."""
 
 import errno
+import json
 from pathlib import Path
 
 import numpy as np
@@ -193,6 +194,8 @@ def nested(depth):
 def test_nesting_up_to_the_limit_loads(export, tmp_path):
     assert export(nested(28)).run("section", input=[1]) == {"output": [57]}
     assert onnx.load(tmp_path / "new" / "out" / "section.onnx").opset_import[0].version == 21
+    manifest = json.loads((tmp_path / "new" / "out" / "manifest.json").read_text())
+    assert manifest["oldest_runtimes"] == {"onnxruntime": "1.32"}
     with pytest.raises(LimitError, match="nested more than 28 deep"):
         rw.export_onnx(nested(29), tmp_path / "deeper")
 

@@ -88,3 +88,12 @@ def test_every_conversion_of_edge_values(open_model, source):
         if accepts(name, Spec(x.dtype, ()), dtype=dtype):
             run = exported(open_model, name, [(x.dtype, x.shape)], {"dtype": dtype})
             assert_agrees(name, [x], {"dtype": dtype}, run(x))
+
+
+def test_float16_rounds_once_in_a_cast_and_at_each_step_of_a_running_sum(open_model):
+    halves = np.arange(2**15 - 2**10, dtype=np.uint16).view(np.float16).astype(np.float64)
+    ties = (halves + np.append(halves[1:], 2**16)) / 2
+    x = np.concatenate([ties, np.nextafter(ties, 0), -np.nextafter(ties, np.inf)])
+    for name, array, attributes in ("cast", x, {"dtype": "float16"}), ("cumsum", np.ones(3000, "e"), {"axis": 0}):
+        result = exported(open_model, name, [(array.dtype, array.shape)], attributes, optimize=True)(array)
+        np.testing.assert_array_equal(result, OPS[name].kernel(array, **attributes), strict=True)

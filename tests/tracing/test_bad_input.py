@@ -54,7 +54,7 @@ def refused(decorator, function, types, *phrases):
         (lambda x: np.sum(x, 0, None, None, True), "np.sum takes (a, axis"),
         (lambda x: x.sum(axis=1), "`axis` is 1"),
         (lambda x: x.squeeze(), "name them with `axis`"),
-        (lambda x: np.histogram(x), "fixed bins"),
+        (lambda x: np.histogram(x, "auto"), "edges of its bins"),
         (lambda x: x << 1, "not defined for float32 and int"),
         (lambda x: x[1.5], "made of integers"),
         (lambda x: x[:2].reshape(2) + np.ones(3), "do not broadcast"),

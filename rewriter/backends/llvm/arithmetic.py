@@ -136,6 +136,11 @@ def exp(x: Vector) -> Vector:
     return m.intrinsic("fmuladd", a, a) * b
 
 
+def expit(x: Vector) -> Vector:
+    small = exp(-absolute(x))
+    return x.compare("lt", 0).choose(small, 1) / (small + 1)
+
+
 def tanh(x: Vector) -> Vector:
     size = absolute(x)
     m, a, b = _exp_parts(size.compare("gt", 20).choose(20, size) * 2)

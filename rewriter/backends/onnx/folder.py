@@ -14,6 +14,8 @@ from rewriter.language.terms import Lambda
 from rewriter.language.types import Type
 
 MANIFEST, VERSION = "manifest.json", 1
+# Earlier ones load the models, and silently give wrong minima, maxima and signs of large integers.
+OLDEST_RUNTIMES = {"onnxruntime": "1.32"}
 
 # The name of a value, or a pattern for each field of a struct of values.
 Pattern: TypeAlias = str | tuple["Pattern", ...]
@@ -50,7 +52,7 @@ def write_folder(directory: str | os.PathLike[str], parts: Sequence[Part], **fac
             "inputs": dict(_grouped(part.takes, signature.parameter, ports(signature.parameter, "input"))),
             "outputs": dict(_grouped(part.gives, signature.result, ports(signature.result, "output"))),
         }
-    manifest = {"version": VERSION, "opset": OPSET, **facts, "sections": sections}
+    manifest = {"version": VERSION, "opset": OPSET, "oldest_runtimes": OLDEST_RUNTIMES, **facts, "sections": sections}
     _write_all(folder, files | {MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode()})
 
 

@@ -1,6 +1,7 @@
 """NumPy's functions on traced tensors, by family. Importing a family registers it."""
 
 from rewriter.tracing.numpy_api import (
+    decompositions,
     elementwise,
     indexing,
     joining,
@@ -9,10 +10,12 @@ from rewriter.tracing.numpy_api import (
     sets,
     shapes,
     sorting,
+    special,
     updating,
 )
 
 __all__ = [
+    "decompositions",
     "elementwise",
     "indexing",
     "joining",
@@ -21,5 +24,6 @@ __all__ = [
     "sets",
     "shapes",
     "sorting",
+    "special",
     "updating",
 ]

@@ -42,7 +42,7 @@ def _loop(ufunc: np.ufunc, dtypes: tuple[Any, ...], _are_weak: tuple[bool, ...])
         raise TypeError(f"np.{ufunc.__name__} is not defined for {names}; convert with .astype first") from None
 
 
-def _in_loop_dtypes(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any = None) -> list[Tensor]:
+def in_loop_dtypes(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any = None) -> list[Tensor]:
     operands = [operand(x) if dtype is None else cast(x, numpy_dtype(dtype)) for x in inputs]
     weak = tuple([is_weak(x) and kind_order(x) > 0 for x in operands])
     dtypes = [(np.dtype(bool), int, float)[kind_order(x)] if is_weak(x) else x.dtype for x in operands]
@@ -50,7 +50,7 @@ def _in_loop_dtypes(ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any = None)
 
 
 def _arithmetic(ufunc: np.ufunc, *inputs: Any, dtype: Any = None) -> Tensor:
-    operands = _in_loop_dtypes(ufunc, inputs, dtype)
+    operands = in_loop_dtypes(ufunc, inputs, dtype)
     if ufunc in _ROUNDING and operands[0].dtype.kind != "f":
         return operands[0]
     return operation(ufunc.__name__, *operands)
@@ -119,7 +119,7 @@ HANDLERS[operator] = _operate
 
 
 def _composite(ufunc: np.ufunc, formula: Callable[..., Any]) -> None:
-    implements(ufunc)(lambda *inputs: formula(*_in_loop_dtypes(ufunc, inputs)))
+    implements(ufunc)(lambda *inputs: formula(*in_loop_dtypes(ufunc, inputs)))
 
 
 _composite(np.positive, lambda x: x)

@@ -1,4 +1,4 @@
-"""Products, norms and linear systems."""
+"""Products of vectors, matrices and tensors."""
 
 import string
 from functools import partial, reduce
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rewriter.tracing.numpy_api.indexing import diagonal, flip, windows
-from rewriter.tracing.numpy_api.reductions import fold, total
-from rewriter.tracing.numpy_api.registry import implements, inexact, numpy_dtype, promote, static, to_axes
+from rewriter.tracing.numpy_api.reductions import total
+from rewriter.tracing.numpy_api.registry import implements, numpy_dtype, promote, to_axes
 from rewriter.tracing.numpy_api.shapes import expand_dims, moveaxis, ravel
 from rewriter.tracing.tensors import HANDLERS, Tensor, as_tensor, cast, operation
 
@@ -77,16 +77,6 @@ def _multi_dot(arrays: Any) -> Any:
     return reduce(_dot, arrays)
 
 
-@implements(np.linalg.matrix_power)
-def _matrix_power(a: Any, n: int) -> Any:
-    if static("n", n) < 0:
-        return _matrix_power(_inv(a), -n)
-    if n < 2:
-        return a if n else HANDLERS[np.eye](a.shape[-1], dtype=a.dtype) + np.zeros_like(a)
-    root = _matrix_power(a, n // 2)
-    return root @ root @ a if n % 2 else root @ root
-
-
 @implements(np.tensordot, np.linalg.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     p, q = _arrays(a, b)
@@ -152,43 +142,3 @@ def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
     covariance = _cov(x, y, rowvar)
     deviation = np.sqrt(diagonal(covariance) if covariance.ndim else covariance)
     return (covariance / _outer_by(np.multiply, deviation, deviation)).clip(-1, 1)
-
-
-@implements(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = inexact(x)
-    axes = to_axes(axis, x.ndim)
-    if ord is None or (ord == "fro" and len(axes) == 2):
-        return _vector_norm(x, axis=axes, keepdims=keepdims)
-    if len(axes) == 1 and not isinstance(ord, str):
-        return _vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
-    if len(axes) != 2 or ord not in (1, -1, np.inf, -np.inf):
-        raise TypeError(f"np.linalg.norm does not support ord={ord!r} over {len(axes)} axes of a traced value")
-    sums = total(abs(x), axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
-    return fold("max" if ord > 0 else "min", sums, axes, keepdims)
-
-
-@implements(np.linalg.vector_norm)
-def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    x = inexact(x)
-    if ord in (np.inf, -np.inf):
-        return fold("max" if ord > 0 else "min", abs(x), axis, keepdims)
-    if ord == 2:
-        return np.sqrt(total(np.square(x), axis, keepdims=keepdims))
-    if ord in (0, 1):
-        return total(abs(x) if ord else x != 0, axis, x.dtype, keepdims=keepdims)
-    return total(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
-
-
-@implements(np.linalg.solve)
-def _solve(a: Any, b: Any) -> Any:
-    matrix, right = promote(inexact(a), inexact(b))
-    if right.ndim == 1:
-        return operation("solve", matrix, expand_dims(right, 1))[:, 0]
-    return operation("solve", matrix, right)
-
-
-@implements(np.linalg.inv)
-def _inv(a: Any) -> Any:
-    matrix = inexact(a)
-    return _solve(matrix, HANDLERS[np.eye](matrix.shape[0], dtype=matrix.dtype))

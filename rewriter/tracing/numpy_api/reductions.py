@@ -18,6 +18,11 @@ def fold(name: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
     return operation(name, x, axes=tuple(sorted(to_axes(axis, x.ndim))), keepdims=bool(keepdims))
 
 
+def slopeless_at_zero(x: Any) -> Tensor:
+    """The same, with no gradient where it is 0. Under a root, that makes a norm's gradient at zero 0, and not NaN."""
+    return where(x == 0, 0, x)  # type: ignore[no-any-return]
+
+
 def _widened(a: Any, dtype: Any) -> Tensor:
     """In the dtype that NumPy adds and multiplies in."""
     x = as_tensor(a)
@@ -149,7 +154,7 @@ def _var(
 def _std(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
 ) -> Any:
-    return np.sqrt(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
+    return np.sqrt(slopeless_at_zero(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where)))
 
 
 @implements(np.average)
@@ -206,7 +211,7 @@ def _nanvar(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepd
 
 @implements(np.nanstd)
 def _nanstd(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    return np.sqrt(_nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    return np.sqrt(slopeless_at_zero(_nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims)))
 
 
 def _nan_extreme(
@@ -260,3 +265,25 @@ for _ufunc, _reduction in {
 HANDLERS[np.logaddexp, "reduce"] = _over_first_axis(logsumexp)
 HANDLERS[np.add, "accumulate"] = _over_first_axis(HANDLERS[np.cumsum])
 HANDLERS[np.multiply, "accumulate"] = _over_first_axis(HANDLERS[np.cumprod])
+
+
+def _running_extreme(name: str, array: Any, axis: Any = 0) -> Tensor:
+    x, axis = along(array, axis)
+    return cast(operation(name, cast(x, np.uint8) if x.dtype.kind == "b" else x, axis=axis), x.dtype)
+
+
+def _running_truth(name: str, array: Any, axis: Any = 0) -> Tensor:
+    return _running_extreme(name, cast(array, np.bool_), axis)
+
+
+def _running_nan_extreme(name: str, filler: float, array: Any, axis: Any = 0) -> Tensor:
+    result, present = _running_extreme(name, _filled(array, filler), axis), _present(array)
+    return result if present is True else _masked(result, _running_extreme("cummax", present, axis), np.nan)
+
+
+implements((np.maximum, "accumulate"))(partial(_running_extreme, "cummax"))
+implements((np.minimum, "accumulate"))(partial(_running_extreme, "cummin"))
+implements((np.fmax, "accumulate"))(partial(_running_nan_extreme, "cummax", -np.inf))
+implements((np.fmin, "accumulate"))(partial(_running_nan_extreme, "cummin", np.inf))
+implements((np.logical_or, "accumulate"))(partial(_running_truth, "cummax"))
+implements((np.logical_and, "accumulate"))(partial(_running_truth, "cummin"))

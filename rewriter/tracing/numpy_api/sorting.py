@@ -9,7 +9,7 @@ from rewriter.tracing.numpy_api.elementwise import where
 from rewriter.tracing.numpy_api.indexing import take, take_along_axis
 from rewriter.tracing.numpy_api.registry import implements, inexact, operand, promote, static, to_axes
 from rewriter.tracing.numpy_api.shapes import along, expand_dims, merge_axes, moveaxis, ravel
-from rewriter.tracing.tensors import Tensor, as_tensor, cast, operation
+from rewriter.tracing.tensors import Tensor, as_tensor, cast, holds_tensor, operation
 
 # The methods of a quantile that pick one element, and how each rounds its place.
 _PICKS: dict[str, np.ufunc] = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
@@ -63,12 +63,34 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Tensor:
     return operation("bincount", *operands, minlength=static("minlength", minlength))
 
 
+@implements(np.histogram_bin_edges)
+def _bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Any:
+    x = ravel(a)
+    if isinstance(bins, str) or (isinstance(bins, Tensor) and not bins.ndim):
+        raise TypeError("on traced values a histogram needs the edges of its bins, or their number as a Python int")
+    if holds_tensor(bins):
+        return as_tensor(bins)
+    if np.ndim(bins) or not (range is None or holds_tensor(range)):
+        return np.histogram_bin_edges(np.zeros(0, x.dtype), bins, range)
+    if static("bins", bins) < 1:
+        raise TypeError(f"`bins` must be positive, but is {bins}")
+    if range is None:
+        values = inexact(x)
+        range = [
+            where(x.size > 0, extreme(values, initial=start), if_empty)
+            for extreme, start, if_empty in ((np.min, np.inf, 0), (np.max, -np.inf, 1))
+        ]
+    low, high = map(inexact, promote(*range))
+    is_range = np.isfinite(low) & np.isfinite(high) & (low <= high)
+    low = operation("check", low, is_range, message="a histogram's range must be finite, and in order")
+    low, high = where(low == high, low - 0.5, low), where(low == high, high + 0.5, high)
+    edges = np.append(np.arange(bins, dtype=low.dtype) * ((high - low) / bins) + low, high)
+    return cast(edges, inexact(promote(x, *range)[0]).dtype)
+
+
 @implements(np.histogram)
 def _histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> tuple[Any, Any]:
-    x = ravel(a)
-    if isinstance(bins, str) or (not np.ndim(bins) and (range is None or isinstance(bins, Tensor))):
-        raise TypeError("np.histogram needs fixed bins on traced values: give their edges, or a number and `range`")
-    edges: Any = bins if isinstance(bins, Tensor) else np.histogram_bin_edges(np.zeros(0, x.dtype), bins, range)
+    x, edges = ravel(a), _bin_edges(a, bins, range)
     count = len(edges) - 1
     # Slots 0 and count + 1 catch what falls outside. The last bin holds its right edge too.
     slots = searchsorted(edges, x, "right") - (x == edges[-1])
@@ -82,7 +104,10 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     x, xp, fp = (cast(each, np.float64) for each in (x, xp, fp))
     high = searchsorted(xp, x, "right")
     (x0, x1), (f0, f1) = ([take(table, index, mode="clip") for index in (high - 1, high)] for table in (xp, fp))
-    inside = f0 + (f1 - f0) / where(x1 == x0, 1, x1 - x0) * (x.clip(x0, x1) - x0)
+    # Beside an infinite value the line is level, and the values that draw it must bring no NaN into a gradient.
+    is_line = np.isfinite(f0) & np.isfinite(f1)
+    slope = where(is_line, f1 - f0, 0) / where(x1 == x0, 1, x1 - x0)
+    inside = where(is_line | (x <= x0) | (x1 == x0), f0, f0 + f1) + slope * (x.clip(x0, x1) - x0)
     inside = inside if left is None else where(x < xp[0], left, inside)
     return inside if right is None else where(x > xp[-1], right, inside)
 

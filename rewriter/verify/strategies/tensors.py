@@ -173,7 +173,7 @@ def _rearrangements(scope: Scope) -> Term:
 def _operand(scope: Scope, operand: Operand, spec: Spec) -> Term:
     type_ = TensorType(operand.dtype, operand.shape)
     if operand.matrix:
-        term: Term = Literal(np.eye(operand.shape[0]) * 4 + 1, type_)
+        term: Term = Literal(np.broadcast_to(np.eye(operand.shape[-1]) * 4 + 1, operand.shape), type_)
     elif operand.bounds and (operand.dtype.kind == "b" or operand.bounds[0] == operand.bounds[1]):
         term = Literal(np.full(operand.shape, operand.bounds[0]), type_)
     elif operand.bounds:
@@ -194,7 +194,7 @@ def _any_operation(scope: Scope) -> Term:
     operands = [_operand(scope, *pair) for pair in zip(drawn.operands, drawn.specs)]
     if not scope.grammar.rounding and drawn.op.tolerance is not Tolerance.EXACT:
         operands = [scope.summable(operand) for operand in operands]
-        if drawn.op.name == "solve" or dtype == np.float16:
+        if dtype == np.float16:
             raise Unavailable
     result = Operation(drawn.op.name, *operands, **drawn.attributes)
     # A sum of zeros takes its sign from the order, too.

@@ -1,0 +1,217 @@
+"""Factorisations of a matrix, or of each in a stack. An operation has one result, so factors lie one above another.
+
+    eigh(a)     [values; vectors]       of the symmetric matrix that has the lower triangle of `a`
+    svd(a)      [u; s; v]               thin, with a = u diag(s) vᵀ
+    qr(a)       [q; rᵀ]                 thin
+    slogdet(a)  [sign, log |det|]       along the last axis
+
+A matrix that is not all finite gives NaN throughout, as LAPACK may fail on one, or never return.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rewriter.ops.batching import lift
+from rewriter.ops.builders import Builder, Symbol
+from rewriter.ops.checks import broadcast, check_rank
+from rewriter.ops.linear_algebra import matrices_spec, square_side, transposed
+from rewriter.ops.record import Array, Spec, define
+
+
+def _if_finite(kernel: Callable[..., Array], matrix_axes: int = 2) -> Callable[..., Array]:
+    def guarded(a: Array, *others: Array) -> Array:
+        finite = np.asarray(np.isfinite(a).all((-2, -1), keepdims=True))
+        result = kernel(np.ascontiguousarray(np.where(finite, a, np.eye(*a.shape[-2:], dtype=a.dtype))), *others)
+        return np.where(finite if matrix_axes == 2 else finite[..., 0], result, np.nan)
+
+    return guarded
+
+
+def _cost(result: tuple[int, ...], a: tuple[int, ...], *others: tuple[int, ...]) -> int:
+    return 10 * math.prod(a) * min(a[-2:])
+
+
+def _define(name: str, infer: Callable[..., Spec], kernel: Callable[..., Array], **facts: Any) -> None:
+    define(name, infer, kernel, kernel, uses_blas=True, fresh=True, cost=_cost, **facts)
+
+
+def _sum(*sizes: int | None) -> int | None:
+    return None if None in sizes else sum(size or 0 for size in sizes)
+
+
+def _thin_spec(a: Spec, extra_rows: int) -> Spec:
+    *stack, rows, columns = matrices_spec(a).shape
+    shorter = None if rows is None or columns is None else min(rows, columns)
+    return Spec(a.dtype, (*stack, _sum(rows, extra_rows, columns), shorter))
+
+
+def _rows(b: Builder, packed: Symbol, start: Symbol | int, places: Symbol) -> Symbol:
+    return b.take(packed, places + start, axis=packed.ndim - 2)
+
+
+def _offsets(b: Builder, x: Symbol) -> Symbol:
+    """For a square matrix as wide as `x`, how far below the diagonal each element lies."""
+    places = b.positions(x, x.ndim - 1)
+    return b.along(places, 0, 2) - places
+
+
+def _over(b: Builder, cotangent: Symbol, gap: Symbol) -> Symbol:
+    """Where values tie, their vectors have no slope. That must not spoil a gradient which does not need it."""
+    return cotangent / b.where(b.equal(cotangent, 0) & b.equal(gap, 0), 1, gap)
+
+
+def _turning(b: Builder, vectors: Symbol, cotangent: Symbol, values: Symbol) -> Symbol:
+    """How much the result gains as each vector turns towards each other one, over the gap between their values."""
+    across = b.where(b.equal(_offsets(b, vectors), 0), 0, transposed(b, vectors) @ cotangent)
+    return _over(b, across, values - transposed(b, values))
+
+
+def _diagonal(b: Builder, row: Symbol) -> Symbol:
+    return b.where(b.equal(_offsets(b, row), 0), row, 0)
+
+
+def _onto_lower(b: Builder, x: Symbol) -> Symbol:
+    """The cotangent of a lower triangle, from that of the symmetric matrix which it stands for."""
+    below = _offsets(b, x)
+    return b.where(below > 0, x + transposed(b, x), b.where(below < 0, 0, x))
+
+
+def _eigh(a: Array) -> Array:
+    values, vectors = np.linalg.eigh(a)
+    return np.concatenate([values[..., None, :], vectors], -2)
+
+
+def _eigh_derivative(b: Builder, g: Symbol, y: Symbol, a: Symbol) -> list[Symbol]:
+    first, places = b.constant([0]), b.positions(a, a.ndim - 1)
+    values, vectors = _rows(b, y, 0, first), _rows(b, y, 1, places)
+    inner = _turning(b, vectors, _rows(b, g, 1, places), values) + _diagonal(b, _rows(b, g, 0, first))
+    return [_onto_lower(b, vectors @ inner @ transposed(b, vectors))]
+
+
+_define(
+    "eigh",
+    lambda a: Spec(a.dtype, (*a.shape[:-2], _sum(1, square_side(a)), square_side(a))),
+    _if_finite(_eigh),
+    derivative=_eigh_derivative,
+)
+
+
+def _svd(a: Array) -> Array:
+    u, s, vh = np.linalg.svd(a, full_matrices=False)
+    return np.concatenate([u, s[..., None, :], vh.mT], -2)
+
+
+def _svd_derivative(b: Builder, g: Symbol, y: Symbol, a: Symbol) -> list[Symbol]:
+    height = b.size(a, a.ndim - 2)
+    parts = (0, b.positions(a, a.ndim - 2)), (height, b.constant([0])), (height + 1, b.positions(a, a.ndim - 1))
+    (u, s, v), (gu, gs, gv) = ([_rows(b, packed, *part) for part in parts] for packed in (y, g))
+    left, right = _turning(b, u, gu, s * s), _turning(b, v, gv, s * s)
+    inner = (left + transposed(b, left)) * s + transposed(b, s) * (right + transposed(b, right)) + _diagonal(b, gs)
+    outside_u, outside_v = (_over(b, gx - x @ (transposed(b, x) @ gx), s) for x, gx in ((u, gu), (v, gv)))
+    return [(u @ inner + outside_u) @ transposed(b, v) + u @ transposed(b, outside_v)]
+
+
+_define("svd", lambda a: _thin_spec(a, 1), _if_finite(_svd), derivative=_svd_derivative)
+
+
+def _qr(a: Array) -> Array:
+    q, r = np.linalg.qr(a)
+    return np.concatenate([q, r.mT], -2)
+
+
+def _qr_derivative(b: Builder, g: Symbol, y: Symbol, a: Symbol) -> list[Symbol]:
+    columns = b.positions(a, a.ndim - 1)
+    parts = (0, b.positions(a, a.ndim - 2)), (b.size(a, a.ndim - 2), columns)
+    (q, rt), (gq, grt) = ([_rows(b, packed, *part) for part in parts] for packed in (y, g))
+    leading = b.equal(b.along(b.positions(q, q.ndim - 1), 0, 2), columns).astype(a.dtype)
+    within = transposed(b, q) @ gq
+    turn = within - transposed(b, grt) @ rt
+    moved = gq + q @ (b.where(_offsets(b, q) > 0, turn - transposed(b, turn), 0) - within)
+    solved = b.solve(transposed(b, leading @ rt), transposed(b, moved))
+    return [q @ transposed(b, grt) + transposed(b, solved) @ leading]
+
+
+_define("qr", lambda a: _thin_spec(a, 0), _if_finite(_qr), derivative=_qr_derivative)
+
+
+def _complement_spec(a: Spec) -> Spec:
+    *stack, rows, columns = matrices_spec(a).shape
+    return Spec(a.dtype, (*stack, rows, None if rows is None or columns is None else max(rows - columns, 0)))
+
+
+# Orthonormal columns that complete those of `a`. They are one choice among many, so they have no derivative.
+_define(
+    "orthogonal_complement",
+    _complement_spec,
+    _if_finite(lambda a: np.linalg.qr(a, "complete")[0][..., a.shape[-1] :]),
+)
+
+
+def _cholesky_derivative(b: Builder, g: Symbol, y: Symbol, a: Symbol) -> list[Symbol]:
+    upper, below = transposed(b, y), _offsets(b, y)
+    inner = upper @ g
+    inner = b.where(below > 0, inner, b.where(below < 0, 0, inner * 0.5))
+    return [_onto_lower(b, b.solve(upper, transposed(b, b.solve(upper, inner))))]
+
+
+_define(
+    "cholesky",
+    lambda a: Spec(a.dtype, (*a.shape[:-2], square_side(a), square_side(a))),
+    _if_finite(np.linalg.cholesky),
+    can_fail=True,
+    derivative=_cholesky_derivative,
+)
+
+
+def _slogdet_spec(a: Spec) -> Spec:
+    square_side(a)
+    return Spec(a.dtype, (*a.shape[:-2], 2))
+
+
+def _slogdet_derivative(b: Builder, g: Symbol, y: Symbol, a: Symbol) -> list[Symbol]:
+    scale = b.expand_dims(b.slice(g, axis=g.ndim - 1, start=1, stop=2, step=1), axis=g.ndim)
+    return [b.solve(transposed(b, a), scale * b.equal(_offsets(b, a), 0).astype(a.dtype))]
+
+
+_define(
+    "slogdet",
+    _slogdet_spec,
+    _if_finite(lambda a: np.stack(np.linalg.slogdet(a), -1), matrix_axes=1),
+    derivative=_slogdet_derivative,
+)
+
+
+def _pinv_spec(a: Spec, cutoff: Spec) -> Spec:
+    *stack, rows, columns = matrices_spec(a).shape
+    check_rank("rcond", cutoff, 0)
+    if cutoff.dtype != a.dtype:
+        raise TypeError("its operands must have one dtype; cast them first")
+    return Spec(a.dtype, (*stack, columns, rows))
+
+
+@_if_finite
+def _pinv(a: Array, cutoff: Array) -> Array:
+    stack = broadcast(a.shape[:-2], cutoff.shape)
+    return np.linalg.pinv(np.broadcast_to(a, (*stack, *a.shape[-2:])), cutoff)  # type: ignore[arg-type]
+
+
+def _pinv_derivative(b: Builder, g: Symbol, y: Symbol, a: Symbol, cutoff: Symbol) -> list[Symbol]:
+    """For changes that keep the rank (Golub and Pereyra, 1973)."""
+    yt, gt = transposed(b, y), transposed(b, g)
+    tall, wide = gt @ (y @ yt), yt @ (y @ gt)
+    return [tall - a @ (y @ tall) + wide - wide @ (y @ a) - yt @ (g @ yt)]
+
+
+define(
+    "pinv",
+    _pinv_spec,
+    _pinv,
+    lambda a, cutoff: _pinv(a, lift(cutoff, a.ndim - 2)),
+    derivative=_pinv_derivative,
+    uses_blas=True,
+    fresh=True,
+    cost=_cost,
+)
