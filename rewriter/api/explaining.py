@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import cached_property
 
 from rewriter.api.compiling import compile
 from rewriter.api.computation import Computation, to_computation
@@ -10,6 +11,7 @@ from rewriter.formats.plan.dataflow import Costs, measure
 from rewriter.formats.plan.page import page
 from rewriter.language.program import Program
 from rewriter.language.terms import Term
+from rewriter.runtime import Executable
 
 _COST_LABELS = {"down": "bytes down per client", "up": "bytes up per client"}
 
@@ -30,9 +32,15 @@ class Explanation:
     classes: int
     iterations: int
 
+    @cached_property
+    def backends(self) -> dict[str, list[str]]:
+        """For the server and for each pass over the clients, which back end runs it, and why no other does."""
+        return Executable(self.result).backends()
+
     def html(self) -> str:
         name = self.source.parameter_name
-        return page(self.source, self.result, name, self._cost_rows(), self._rule_rows(), f"E-graph: {self._size()}.")
+        summary = f"E-graph: {self._size()}."
+        return page(self.source, self.result, name, self._cost_rows(), self._backends(), self._rule_rows(), summary)
 
     def __str__(self) -> str:
         parts = {
@@ -40,11 +48,15 @@ class Explanation:
             "rules that fired": _aligned(self._rule_rows()) or "none",
             "e-graph": self._size(),
             "canonical form": self.result,
+            "back ends": self._backends(),
             "costs": _aligned(self._cost_rows()),
         }
         return "\n\n".join(f"# {heading}\n{part}" for heading, part in parts.items())
 
     __repr__ = __str__
+
+    def _backends(self) -> str:
+        return "\n".join(f"{place}: " + "\n  ".join(lines) for place, lines in self.backends.items())
 
     def _size(self) -> str:
         return f"{self.nodes:,} nodes in {self.classes:,} classes, after {self.iterations:,} iterations"
@@ -62,7 +74,7 @@ class Explanation:
 
 
 def explain(comp: Program | Term, config: Config | None = None) -> Explanation:
-    """Compiles `comp`, and reports the rules that fired, the e-graph's size, and the costs before and after."""
+    """Compiles `comp`, and reports the rules that fired, the e-graph's size, the back ends, and what is saved."""
     source = to_computation(comp)
     result = compile(source, config)
     statistics = result.statistics

@@ -9,12 +9,8 @@ from rewriter.language.types import SequenceType, TensorType, Type
 
 # Stands for the length of a sequence, and for the number of times that a while loop goes round.
 _SEVERAL = 8
-# Compiling one step takes about as long as NumPy takes over ten times this many elements.
-_ELEMENTS_PER_STEP = 500_000
-# What starting LLVM costs, in steps.
-_STEPS_TO_START = 20
-# Past this much memory for one client, NumPy's own loops are long, and BLAS is better at matrices.
-_LARGEST_NATIVE_CLIENT = 2 << 20
+# What an unknown dimension is taken to be before there is data.
+TYPICAL_SIZE = 32
 
 
 class Cost(NamedTuple):
@@ -42,16 +38,6 @@ def estimate(routine: Routine, unknown: int) -> Cost:
             work += _repeats(step, unknown) * sum(cost.work for cost in inner) if inner else 0
         costs[each] = Cost(peak, work)
     return costs[routine]
-
-
-def native_threshold(routine: Routine) -> int | None:
-    """The work from which machine code repays its cost in some ten calls; None if NumPy is as quick."""
-    nested = routine.nested()
-    steps, cost = sum(len(each.steps) for each in nested), estimate(routine, 32)
-    # Straight-line work on scalars already runs in long loops over the clients.
-    if not steps or (len(nested) == 1 and cost.work < 4 * steps) or cost.memory > _LARGEST_NATIVE_CLIENT:
-        return None
-    return (steps + _STEPS_TO_START) * _ELEMENTS_PER_STEP
 
 
 def size_in_bytes(type_: Type, unknown: int) -> int:

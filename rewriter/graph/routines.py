@@ -34,6 +34,10 @@ class Routine:
         """This routine and all that it calls, innermost first."""
         return postorder([self], lambda routine: (inner for step in routine.steps for inner in step.routines))
 
+    def nodes(self) -> list[Node]:
+        """The node of each step, those of inner routines included."""
+        return [step.node for routine in self.nested() for step in routine.steps]
+
 
 def schedule(given: Sequence[Value], results: Sequence[Value], known: Collection[Value] = ()) -> Routine:
     """A routine that computes `results` from `given`. `known` are nodes' outputs that some body has as parameters."""

@@ -23,7 +23,8 @@ from distributed import Client, KilledWorker
 from rewriter.runtime.arguments import caller
 from rewriter.runtime.cohort import Shard
 from rewriter.runtime.progress import Progress
-from rewriter.runtime.vectorised.job import Job, Partial, Tree
+from rewriter.runtime.vectorised.job import Job
+from rewriter.runtime.vectorised.merging import Partial, Tree
 
 # So many tasks may be unfinished for each of the workers' threads. A small cluster counts as having the least number,
 # so that one which adapts sees work to grow for.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.backends.batches import Batch, from_members, to_members
+from rewriter.graph.costs import TYPICAL_SIZE
 from rewriter.language.containers import pack
 from rewriter.language.program import Program
 from rewriter.language.terms import Lambda, Struct
@@ -19,7 +20,8 @@ from rewriter.runtime.cohort import ClientArgument, Shard, check_total, count_he
 from rewriter.runtime.conversion import Mismatch, to_python
 from rewriter.runtime.interpreting import interpret
 from rewriter.runtime.settings import current_settings
-from rewriter.runtime.vectorised.job import Job, Partial
+from rewriter.runtime.vectorised.job import Job
+from rewriter.runtime.vectorised.merging import Partial
 from rewriter.runtime.vectorised.plan import Pass, Plan
 from rewriter.runtime.vectorised.reading import one_shot
 
@@ -34,6 +36,16 @@ class Executable:
         self.program, signature = program, program.type_signature
         higher_order = any(part.has_function for part in signature.parts)
         self._plan = None if higher_order else Plan(program.term, signature.bare)
+
+    def backends(self) -> dict[str, list[str]]:
+        """What runs the server's work and each pass of the clients' under the current settings, and why."""
+        assert self._plan is not None
+        place = "server" if self.program.type_signature.has_placement else "section"
+        found = {place: ["numpy, as it runs only once in a call"]}
+        for each in self._plan.passes:
+            work = each.cost(TYPICAL_SIZE).work
+            found[f"clients, pass {each.index + 1}"] = each.backends.explain(work, current_settings().wishes)
+        return found
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, num_clients: int | None = None) -> Any:
         program, plan = self.program, self._plan

@@ -28,6 +28,11 @@ class Settings:
         if self.native not in (None, True, False):
             raise ValueError(f"native is True, False or None, not {self.native!r}")
 
+    @property
+    def wishes(self) -> dict[str, bool | None]:
+        """What the settings say of each back end."""
+        return {"llvm": self.native}
+
 
 _DEFAULT = Settings()
 _settings: ContextVar[Settings] = ContextVar("settings", default=_DEFAULT)

@@ -1,6 +1,7 @@
 """The figures and the page of `rw.explain`."""
 
 import itertools
+import re
 from html.parser import HTMLParser
 
 import numpy as np
@@ -125,3 +126,25 @@ def test_drawn_programs_need_no_more_exchanges_and_their_boxes_do_not_overlap(te
         boxes = sorted((float(rect["y"]), float(rect["x"]), float(rect["width"])) for rect in rects)
         assert boxes
         assert all(a[0] < b[0] or a[1] + a[2] < b[1] for a, b in itertools.pairwise(boxes))
+
+
+def backends(work, shape=(8, 8)):
+    total = rw.federated_computation(rw.FederatedType((np.float32, shape), rw.CLIENTS))(
+        lambda x: rw.federated_sum(rw.federated_map(work, x))
+    )
+    return rw.explain(total).backends["clients, pass 1"]
+
+
+def test_it_says_which_back_end_runs_the_clients_and_why_no_other():
+    (line,) = backends(lambda x: np.tanh(x @ x))
+    assert re.fullmatch(r"llvm from about [\d,]+ clients; numpy for fewer, as it starts sooner", line)
+    assert "leaves to numpy the operation sin" in backends(lambda x: np.sin(np.tanh(x @ x)[0]))[1]
+    assert backends(lambda x: np.sin(x) @ x)[1].endswith("does not cover: the operation sin")
+    assert "more than 2 MB" in backends(np.tanh, [1000, 1000])[1]
+    with rw.local_runtime(native=False):
+        assert backends(np.tanh) == ["numpy", "not llvm: a setting rules it out"]
+    with rw.local_runtime(native=True):
+        assert backends(np.tanh, ()) == ["llvm"]
+    explanation = rw.explain(rw.parse(ROUND))
+    assert "# back ends\nserver: numpy" in str(explanation)
+    assert "clients, pass 1: " in explanation.html()

@@ -37,8 +37,8 @@ def at_clients(name, types, attributes, shared=(), shape=None):
 def ran_natively(executable, *args, **kwargs):
     """The result, and whether machine code gave it with no help from NumPy."""
     (only,) = executable._plan.passes
-    work, calls = only.work.run, []
-    only.work.run = lambda *inputs: calls.append(1) or work(*inputs)
+    work, calls = only.backends.numpy.run, []
+    only.backends.numpy.run = lambda *inputs: calls.append(1) or work(*inputs)
     with local_runtime(native=True):
         return executable.run(args, {}, **kwargs), not calls
 

@@ -17,7 +17,7 @@ from rewriter.language.program import Program
 from rewriter.language.terms import Lambda, Literal, Operation, Reference, Section, call_intrinsic
 from rewriter.runtime import Executable, progress, settings
 from rewriter.runtime.vectorised import blocks
-from rewriter.runtime.vectorised.job import Tree
+from rewriter.runtime.vectorised.merging import Tree
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -233,6 +233,5 @@ CONTROL: dict[str, Callable[..., Any]] = {
     "foreign": _foreign,
     "defer": _defer,
     "force": _force,
-    "close": lambda _node, _code, _count, batches: [batches],
     "pass": lambda node, _count, batches: node.detail(batches),
 }

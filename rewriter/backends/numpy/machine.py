@@ -98,12 +98,11 @@ class Code:
         return list(map(read, self._results))
 
 
-def assemble_code(routine: Routine) -> dict[Routine, Code]:
-    """The code of a routine and of those inside it."""
+def code_of(routine: Routine) -> Code:
     codes: dict[Routine, Code] = {}
     for each in routine.nested():
         codes[each] = Code(each, codes)
-    return codes
+    return codes[routine]
 
 
 def _scratch(routine: Routine) -> set[Value]:

@@ -37,7 +37,9 @@ _KEY = {"server": "server", "clients": "clients", "network": "communication", "u
 Rows = Sequence[Sequence[str]]
 
 
-def page(source: Program, result: Program, parameter_name: str, costs: Rows, rules: Rows, summary: str) -> str:
+def page(
+    source: Program, result: Program, parameter_name: str, costs: Rows, backends: str, rules: Rows, summary: str
+) -> str:
     """`costs` is a table with its heading first, and `rules` has a name and a count in each row."""
 
     def panel(heading: str, content: str) -> str:
@@ -60,6 +62,8 @@ def page(source: Program, result: Program, parameter_name: str, costs: Rows, rul
 <code>{escape(str(source.type_signature))}</code>
 <h2>Costs</h2>
 {_table(costs)}
+<h2>Back ends</h2>
+<pre>{escape(backends)}</pre>
 <p class="key">{key} Round boxes are arguments and results. Point at a box for its full type.</p>
 <div class="pair">{dataflow("Before", source)}{dataflow("After", result)}</div>
 <h2>Rules that fired</h2>

@@ -7,6 +7,7 @@ that each block holds few shapes.
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,8 +37,24 @@ class Window:
     # The lanes of each block, or None for all in order.
     blocks: Sequence[Array | None] = (None,)
 
-    def inputs(self, lanes: Array | None) -> tuple[int, list[Batch]]:
-        return (self.count, self.batches) if lanes is None else (len(lanes), take(self.batches, lanes))
+
+class Block(NamedTuple):
+    """The clients of a window that run together: those in `lanes`, or all."""
+
+    shard: Shard
+    window: Window
+    lanes: Array | None
+
+    @property
+    def size(self) -> int:
+        return self.window.count if self.lanes is None else len(self.lanes)
+
+    def batches(self) -> list[Batch]:
+        return self.window.batches if self.lanes is None else take(self.window.batches, self.lanes)
+
+    def positions(self) -> Array:
+        clients = self.window.start + (np.arange(self.size) if self.lanes is None else self.lanes)
+        return np.stack([np.full(self.size, self.shard.index or 0), clients], axis=1, dtype=np.int64)
 
 
 def windows(

@@ -1,0 +1,76 @@
+"""Chooses a back end from the program and the amount of work alone, so that runs repeat."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from rewriter.backends.interface import Backend, Declined, Price
+from rewriter.backends.llvm.backend import Llvm
+from rewriter.backends.numpy.backend import NumPy
+from rewriter.graph.routines import Routine
+
+BACKENDS: tuple[type[Backend], ...] = (Llvm,)
+
+# By a back end's name: True to have it wherever it can run, False for never, and None to go by price.
+Wishes: TypeAlias = Mapping[str, bool | None]
+
+
+class Choice:
+    """The back ends for one routine. `numpy` runs anything."""
+
+    def __init__(self, routine: Routine, summed: Sequence[bool]) -> None:
+        self.numpy = NumPy(routine, summed)
+        self._all = [*(backend(routine, summed) for backend in BACKENDS), self.numpy]
+        self._prices: dict[Backend, Price] = {}
+        self._reasons: dict[Backend, str] = {}
+        self._able: dict[Backend, bool] = {}
+        self._preparing = threading.Lock()
+        for backend in self._all:
+            try:
+                self._prices[backend] = backend.price()
+            except Declined as reason:
+                self._reasons[backend] = str(reason)
+
+    def settled_at(self, wishes: Wishes) -> float:
+        """The work from which more would not change the choice."""
+        prices = [] if any(wishes.values()) else [self._prices[backend] for backend in self._priced(wishes)]
+        fastest = min(prices, key=lambda price: price.rate, default=None)
+        return max([0, *(_overtakes(fastest, price) for price in prices if fastest and price.rate > fastest.rate)])
+
+    def choose(self, work: float, wishes: Wishes) -> Backend:
+        wanted = [backend for backend in self._all if wishes.get(backend.name)]
+        cheapest = sorted(self._priced(wishes), key=lambda backend: self._prices[backend].of(work))
+        return next(filter(self._is_able, [*wanted, *cheapest]))
+
+    def explain(self, work: int, wishes: Wishes) -> list[str]:
+        """Which runs clients of this much work each, and why no other does."""
+        few, many = self.choose(work, wishes), self.choose(self.settled_at(wishes) + work + 1, wishes)
+        lines = [many.name]
+        if few is not many:
+            clients = math.ceil(_overtakes(self._prices[many], self._prices[few]) / max(work, 1))
+            lines = [f"{many.name} from about {clients:,} clients; {few.name} for fewer, as it starts sooner"]
+        lines += [f"{many.name} leaves to numpy {what}, and all that follows from it" for what in many.leaves]
+        for other in self._all:
+            if other not in (few, many, self.numpy):
+                ruled_out = wishes.get(other.name) is False
+                reason = "a setting rules it out" if ruled_out else self._reasons.get(other, "it would take longer")
+                lines.append(f"not {other.name}: {reason}")
+        return lines
+
+    def _priced(self, wishes: Wishes) -> list[Backend]:
+        return [backend for backend in self._prices if wishes.get(backend.name) is not False]
+
+    def _is_able(self, backend: Backend) -> bool:
+        with self._preparing:
+            if backend not in self._able:
+                try:
+                    backend.prepare()
+                    self._able[backend] = True
+                except Declined as reason:
+                    self._able[backend], self._reasons[backend] = False, str(reason)
+            return self._able[backend]
+
+
+def _overtakes(faster: Price, slower: Price) -> float:
+    return (faster.start - slower.start) / (slower.rate - faster.rate)

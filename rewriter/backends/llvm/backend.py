@@ -1,0 +1,96 @@
+"""Divides a routine: machine code runs what it covers, and NumPy then runs the rest."""
+
+from collections.abc import Collection, Sequence
+
+from rewriter import extras
+from rewriter.backends.batches import Batch
+from rewriter.backends.interface import Backend, Declined, Price
+from rewriter.backends.llvm.ir import Uncovered
+from rewriter.backends.numpy.backend import NumPy
+from rewriter.graph.costs import TYPICAL_SIZE, estimate
+from rewriter.graph.nodes import Node, Value
+from rewriter.graph.routines import Routine, Step, reads
+
+MAX_STEPS = 2000
+MAX_BODIES = 64
+MAX_UNCOVERED = 16
+
+# Compiling one step takes about as long as NumPy takes over ten times this many elements. Ten calls share that.
+_ELEMENTS_PER_STEP = 500_000
+# What starting LLVM costs, in steps.
+_STEPS_TO_START = 20
+# Machine code takes about half as long as NumPy.
+_RATE = 0.5
+# Past this much memory for one client, NumPy's own loops are long, and BLAS is better at matrices.
+_LARGEST_CLIENT = 2 << 20
+
+
+class Llvm(Backend):
+    name = "llvm"
+
+    def price(self) -> Price:
+        steps, cost = len(self.routine.nodes()), estimate(self.routine, TYPICAL_SIZE)
+        if not steps or (len(self.routine.nested()) == 1 and cost.work < 4 * steps):
+            raise Declined("NumPy is as quick at straight-line work on a few numbers for each client")
+        if cost.memory > _LARGEST_CLIENT:
+            raise Declined(f"NumPy is as quick where one client needs more than {_LARGEST_CLIENT >> 20} MB")
+        return Price((steps + _STEPS_TO_START) * _ELEMENTS_PER_STEP * (1 - _RATE), _RATE)
+
+    def prepare(self) -> None:
+        routine = self.routine
+        if any(node.kind == "foreign" for node in routine.nodes()):
+            raise Declined("the work calls a foreign function")
+        if len(routine.nested()) > MAX_BODIES or len(routine.nodes()) > MAX_STEPS:
+            raise Declined(f"the work has more than {MAX_STEPS:,} operations, or {MAX_BODIES} branches and loops")
+        if not extras.installed("llvmlite"):
+            raise Declined("the extra `native` is not installed")
+        from rewriter.backends.llvm.kernel import Kernel
+
+        uncovered: dict[Node, str] = {}
+        while len(uncovered) <= MAX_UNCOVERED:
+            front, rest = _divide(routine, uncovered)
+            if not front.steps or 2 * estimate(front, TYPICAL_SIZE).work < estimate(rest, TYPICAL_SIZE).work:
+                break
+            whole = {*rest.parameters, *(value for value, only in zip(routine.results, self.summed) if not only)}
+            try:
+                self._kernel = Kernel(front, [value not in whole for value in front.results])
+            except Uncovered as error:
+                uncovered[error.node] = str(error)
+            else:
+                self._front, self._rest, self.leaves = front, NumPy(rest), sorted(set(uncovered.values()))
+                return
+        lacking = ", ".join(sorted(set(uncovered.values()))) or "results of unknown shape"
+        raise Declined(f"most of the work depends on what it does not cover: {lacking}")
+
+    def run(self, count: int, inputs: Sequence[Batch]) -> list[Batch] | None:
+        known, rest = dict(zip([*self.routine.parameters, *self.routine.captures], inputs)), self._rest.routine
+        results = self._kernel.run(count, [known[value] for value in self._front.parameters])
+        if results is None:
+            return None
+        known.update(zip(self._front.results, results))
+        known.update(zip(rest.results, self._rest.run(count, [known[value] for value in rest.parameters])))
+        return [known.get(value, value.constant) for value in self.routine.results]
+
+
+def _divide(routine: Routine, uncovered: Collection[Node]) -> tuple[Routine, Routine]:
+    """The front needs nothing that is uncovered, and hands over only tensors of known shape."""
+    late: set[Value] = set()
+    for step in routine.steps:
+        if step.node in uncovered or not late.isdisjoint(reads(step)):
+            late.update(step.node.outputs)
+    made = [value for step in routine.steps for value in step.node.outputs]
+    handed = {value for value in made if value.is_static and value not in late}
+    rest = _part(routine.steps, [x for x in routine.results if x.node and x not in handed], handed)
+    return _part(routine.steps, [x for x in (*routine.results, *rest.parameters) if x in handed], set()), rest
+
+
+def _part(steps: Sequence[Step], results: Sequence[Value], given: set[Value]) -> Routine:
+    """The steps that lead to the results from what is given, and from the routine's inputs."""
+    needed, chosen = dict.fromkeys(results), []
+    for step in reversed(steps):
+        if any(value in needed and value not in given for value in step.node.outputs):
+            chosen.append(step)
+            needed.update(dict.fromkeys(reads(step)))
+    own = {value for step in chosen for value in step.node.outputs}
+    parameters = [value for value in needed if value not in own and value.constant is None]
+    return Routine(parameters, list(dict.fromkeys(results)), chosen[::-1])
