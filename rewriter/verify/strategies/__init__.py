@@ -1,73 +1,17 @@
 """Hypothesis strategies for well-typed programs, their inputs, and topologies."""
 
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from hypothesis import strategies as st
 
 from rewriter.language.program import Program
-from rewriter.language.terms import Lambda, Reference, Selection, Struct, Term, call_intrinsic
-from rewriter.language.types import (
-    CLIENTS,
-    SERVER,
-    FederatedType,
-    FunctionType,
-    Placement,
-    StructType,
-    TensorType,
-    Type,
-    leaves,
-)
+from rewriter.language.terms import Lambda, Term
+from rewriter.language.types import Type
 from rewriter.runtime.topology import Topology
 from rewriter.verify.strategies.choices import Choices
-from rewriter.verify.strategies.control import CONTROL_STEPS
-from rewriter.verify.strategies.data import (
-    Palette,
-    draw_length,
-    draw_names,
-    draw_tensor_type,
-    draw_topology,
-    draw_type,
-    draw_value,
-)
-from rewriter.verify.strategies.placed import (
-    DOWN_STEPS,
-    EVAL_STEPS,
-    OTHER_STEPS,
-    UNLAWFUL_STEPS,
-    UP_STEPS,
-    is_at,
-    value_at,
-    work_at,
-    zipped,
-)
-from rewriter.verify.strategies.scope import Grammar, Scope, Step, Unavailable, gathered
-from rewriter.verify.strategies.structure import PLACED_STRUCTURE_STEPS, STRUCTURE_STEPS
-from rewriter.verify.strategies.tensors import TENSOR_STEPS
-
-_LOCAL_STEPS = (*TENSOR_STEPS, *STRUCTURE_STEPS, *CONTROL_STEPS)
-_AROUND = (*PLACED_STRUCTURE_STEPS, *TENSOR_STEPS[:2])
-_WORK = (*work_at(CLIENTS), *work_at(SERVER), *EVAL_STEPS)
-
-
-class Inputs(NamedTuple):
-    """What to call a program with: `comp(*args, num_clients=num_clients)`."""
-
-    args: tuple[Any, ...]
-    num_clients: int
-
-
-def _top(draw: st.DrawFn, size: int, rounding: bool, placed_steps: tuple[Step, ...] = ()) -> Scope:
-    return Scope(Choices(draw), Grammar(_LOCAL_STEPS, placed_steps, rounding), size, local=not placed_steps)
-
-
-def _draw_parameter(choose: Choices) -> Type:
-    """Any type of data, but mostly one that holds floats, so that little of a program is constant."""
-    type_ = draw_type(choose)
-    if any(isinstance(leaf, TensorType) and leaf.dtype.kind == "f" for leaf in leaves(type_)) or choose.one_in(3):
-        return type_
-    return StructType(zip(draw_names(choose, 2), (type_, draw_tensor_type(choose, "f"))))
+from rewriter.verify.strategies.data import Palette, draw_length, draw_topology, draw_type, draw_value
+from rewriter.verify.strategies.whole import Inputs as Inputs
+from rewriter.verify.strategies.whole import draw_inputs, draw_local_program, draw_one_placement_program, draw_round
 
 
 @st.composite
@@ -86,13 +30,7 @@ def values(draw: st.DrawFn, type_: Type, *, rounding: bool = True) -> Any:
 @st.composite
 def inputs(draw: st.DrawFn, comp: Program | Term, *, rounding: bool = True, num_clients: int | None = None) -> Inputs:
     """Arguments for `comp`, for 0 to 7 clients, with NaN, infinities, -0.0, integer extremes and empty tensors."""
-    choose, signature = Choices(draw), comp.type_signature
-    parameter = signature.parameter if isinstance(signature, FunctionType) else None
-    num_clients = choose.pick((1, 2, 3, 3, 4, 5, 7, 0)) if num_clients is None else num_clients
-    if parameter is None:
-        return Inputs((), num_clients)
-    value = draw_value(choose, parameter, Palette(rounding, bool(choose.below(3))), draw_length(choose), num_clients)
-    return Inputs(value if isinstance(parameter, StructType) else (value,), num_clients)
+    return draw_inputs(Choices(draw), comp, rounding=rounding, num_clients=num_clients)
 
 
 @st.composite
@@ -107,18 +45,7 @@ def local_programs(draw: st.DrawFn, *, rounding: bool = True, size: int = 8) -> 
 
     With no `rounding`, no result depends on the order of a sum or on a library's last digit.
     """
-
-    def body(scope: Scope, _: Term | None) -> Term:
-        scope.grow(size)
-        return gathered(scope.unused(lambda type_: type_.is_local_data, scope.data, most=4))
-
-    top = _top(draw, size, rounding)
-    return top.lambda_(None if top.choose.one_in(20) else _draw_parameter(top.choose), body)
-
-
-def _result_at(placement: Placement, scope: Scope) -> Term:
-    latest = scope.unused(partial(is_at, placement), lambda: value_at(placement, scope), most=3)
-    return latest[0] if len(latest) == 1 else zipped(placement, Struct(latest))
+    return draw_local_program(Choices(draw), rounding=rounding, size=size)
 
 
 @st.composite
@@ -127,16 +54,7 @@ def one_placement_programs(draw: st.DrawFn, *, rounding: bool = True, size: int 
 
     Most are functions. Some are placed values, with at most one unbound reference.
     """
-    placement = draw(st.sampled_from((CLIENTS, SERVER)))
-
-    def body(scope: Scope, _: Term | None) -> Term:
-        scope.grow(size)
-        return _result_at(placement, scope)
-
-    top = _top(draw, size, rounding, (*work_at(placement) * 2, *_AROUND))
-    parameter = FederatedType(_draw_parameter(top.choose), placement, placement is SERVER or top.choose.one_in(3))
-    function = top.lambda_(None if top.choose.one_in(10) else parameter, body, local=False)
-    return function.result if top.choose.one_in(8) else function
+    return draw_one_placement_program(Choices(draw), rounding=rounding, size=size)
 
 
 @st.composite
@@ -148,51 +66,7 @@ def rounds(
     With `map_reduce`, only those that a `MapReduceForm` can hold. Every aggregate obeys the laws, rounding aside,
     unless `lawful` is false.
     """
-    up = UP_STEPS if lawful else (*UP_STEPS, *UNLAWFUL_STEPS)
-    if map_reduce:
-        return _map_reduce_round(_top(draw, size, rounding, _WORK), size, up)
-
-    def body(scope: Scope, _: Term) -> Term:
-        scope.grow(size)
-        results = scope.unused(placed, lambda: call_intrinsic("federated_broadcast", value_at(SERVER, scope)), most=4)
-        results += [scope.data()] if choose.one_in(8) else []
-        return gathered(results) if choose.one_in(2) else Struct(zip(draw_names(choose, len(results)), results))
-
-    def placed(type_: Type) -> bool:
-        return isinstance(type_, FederatedType) or (isinstance(type_, StructType) and all(map(placed, leaves(type_))))
-
-    top = _top(draw, size, rounding, (*up, *OTHER_STEPS, *DOWN_STEPS * 3, *_WORK, *_AROUND))
-    choose = top.choose
-    fields: list[Type] = [FederatedType(_draw_parameter(choose), CLIENTS)]
-    for _ in range(choose.pick((1, 1, 2, 3, 0))):
-        member, placement = draw_type(choose), choose.pick((SERVER, SERVER, None, CLIENTS))
-        fields.append(
-            FederatedType(member, placement, placement is SERVER or choose.one_in(2)) if placement else member
-        )
-    parameter = StructType(zip(draw_names(choose, len(fields)), fields)) if fields[1:] else fields[0]
-    return top.lambda_(parameter, body, local=False)
-
-
-def _map_reduce_round(top: Scope, size: int, up: tuple[Step, ...]) -> Lambda:
-    def body(scope: Scope, _: Term) -> Term:
-        scope.grammar = replace(scope.grammar, placed_steps=(*DOWN_STEPS * 12, *_WORK, *_AROUND), recapture=False)
-        scope.grow(size // 2)
-        # A function that broadcasts must not meet the result of an aggregate.
-        scope.terms = [term for term in scope.terms if not term.type_signature.has_function]
-        scope.grammar = replace(scope.grammar, placed_steps=(*up * 3, *_WORK, *_AROUND))
-        scope.grow(size)
-        output = _result_at(SERVER, scope)
-        both = zipped(SERVER, Struct([value_at(SERVER, scope), old_state]))
-        try:
-            update = scope.function(both.type_signature.parts[0], state.member)
-        except Unavailable:
-            return Struct([old_state, output])
-        return Struct([call_intrinsic("federated_apply", update, both), output])
-
-    state = FederatedType(draw_type(top.choose), SERVER)
-    parameter = StructType(zip(draw_names(top.choose, 2), (state, FederatedType(_draw_parameter(top.choose), CLIENTS))))
-    old_state = Selection(Reference("round", parameter), index=0)
-    return top.lambda_(parameter, body, local=False, name="round")
+    return draw_round(Choices(draw), rounding=rounding, size=size, map_reduce=map_reduce, lawful=lawful)
 
 
 def programs(*, rounding: bool = True, size: int = 8) -> st.SearchStrategy[Term]:

@@ -1,9 +1,11 @@
-"""Cheap draws from Hypothesis. The first of any choices is the simplest, and is what a failure shrinks to."""
+"""Cheap draws. The first of any choices is the simplest, and is what Hypothesis shrinks a failure to."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from random import Random
 from typing import Any, TypeVar
 
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 _Item = TypeVar("_Item")
@@ -27,10 +29,13 @@ def _result_of(draw: st.DrawFn, make: Callable[[], Any]) -> Any:
 
 class Choices:
     def __init__(self, draw: st.DrawFn) -> None:
-        self.draw = draw
+        self._draw = draw
+
+    def example(self, strategy: st.SearchStrategy[_Item]) -> _Item:
+        return self._draw(strategy)
 
     def below(self, count: int) -> int:
-        return self.draw(_below(count)) if count > 1 else 0
+        return self._draw(_below(count)) if count > 1 else 0
 
     def one_in(self, count: int) -> bool:
         return self.below(count) == count - 1
@@ -43,9 +48,47 @@ class Choices:
         return items[-1 - max(0, self.below(2 * len(items) - 1) + 1 - len(items))]
 
     def bytes(self, count: int) -> bytes:
-        return self.draw(_bytes(count)) if count else b""
+        return self._draw(_bytes(count)) if count else b""
 
     def together(self, make: Callable[[], _Item]) -> _Item:
         """Calls `make`, marking its draws as one unit that the shrinker may delete."""
-        made: _Item = self.draw(_result_of(make))
+        made: _Item = self._draw(_result_of(make))
         return made
+
+
+class SeededChoices(Choices):
+    """Choices from a seed alone. They are far quicker and more varied than Hypothesis's, and do not shrink."""
+
+    def __init__(self, number: int) -> None:
+        self._random = Random(number)
+        self._era = number // 50_000
+
+    def example(self, strategy: st.SearchStrategy[_Item]) -> _Item:
+        found: _Item = self.pick(_examples(strategy, self._era))
+        return found
+
+    def below(self, count: int) -> int:
+        return int(self._random.random() * count)
+
+    def bytes(self, count: int) -> bytes:
+        return self._random.randbytes(count)
+
+    def together(self, make: Callable[[], _Item]) -> _Item:
+        return make()
+
+
+@cache
+def _examples(strategy: st.SearchStrategy[Any], number: int) -> list[Any]:
+    """Starting Hypothesis is slow, so neighbouring seeds share a few examples."""
+    found = []
+
+    @seed(number)
+    @settings(
+        max_examples=12, phases=[Phase.generate], database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    @given(strategy)
+    def collect(example: Any) -> None:
+        found.append(example)
+
+    collect()
+    return found

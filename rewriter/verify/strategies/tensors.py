@@ -190,7 +190,7 @@ def _operand(scope: Scope, operand: Operand, spec: Spec) -> Term:
 def _any_operation(scope: Scope) -> Term:
     """An operation of any family, on operands made to suit it."""
     dtype = tensor_type(scope.tensor()).dtype
-    drawn = scope.choose.draw(_applications(scope.choose.pick(_OTHERS), dtype))
+    drawn = scope.choose.example(_applications(scope.choose.pick(_OTHERS), dtype))
     operands = [_operand(scope, *pair) for pair in zip(drawn.operands, drawn.specs)]
     if not scope.grammar.rounding and drawn.op.tolerance is not Tolerance.EXACT:
         operands = [scope.summable(operand) for operand in operands]
