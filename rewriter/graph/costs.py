@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from rewriter.graph.nodes import shape_of
+from rewriter.graph.nodes import Node, shape_of
 from rewriter.graph.routines import Routine, Step, reads
 from rewriter.language.types import SequenceType, TensorType, Type
 
@@ -14,10 +14,12 @@ TYPICAL_SIZE = 32
 
 
 class Cost(NamedTuple):
-    """The most bytes that are in use at once, and the number of elements that are read or computed."""
+    """The most bytes in use at once; the elements read or computed; the scalar operations; and the steps taken."""
 
     memory: int
     work: int
+    arithmetic: int = 0
+    steps: int = 0
 
 
 def estimate(routine: Routine, unknown: int) -> Cost:
@@ -28,15 +30,21 @@ def estimate(routine: Routine, unknown: int) -> Cost:
         for value in (*each.results, *each.captures, *each.parameters):
             last_use.pop(value, None)
         live = peak = sum(size_in_bytes(value.type_, unknown) for value in each.parameters)
-        work = 0
+        work = arithmetic = steps = 0
         for step in each.steps:
             inner = [costs[x] for x in step.routines]
             live += sum(size_in_bytes(value.type_, unknown) for value in step.node.outputs)
             peak = max(peak, live + max((cost.memory for cost in inner), default=0))
             live -= sum(size_in_bytes(x.type_, unknown) for x in set(reads(step)) if last_use.get(x) is step and x.node)
             work += max((_elements(x.type_, unknown) for x in (*step.node.inputs, *step.node.outputs)), default=0)
-            work += _repeats(step, unknown) * sum(cost.work for cost in inner) if inner else 0
-        costs[each] = Cost(peak, work)
+            arithmetic += _arithmetic(step.node, unknown)
+            steps += 1
+            for cost in inner:
+                repeats = _repeats(step, unknown)
+                work += repeats * cost.work
+                arithmetic += repeats * cost.arithmetic
+                steps += repeats * cost.steps
+        costs[each] = Cost(peak, work, arithmetic, steps)
     return costs[routine]
 
 
@@ -47,8 +55,19 @@ def size_in_bytes(type_: Type, unknown: int) -> int:
     return _SEVERAL * size if isinstance(type_, SequenceType) else size
 
 
+def _shape(type_: Type, unknown: int) -> tuple[int, ...]:
+    return tuple([unknown if size is None else size for size in getattr(type_, "shape", ())])
+
+
 def _elements(type_: Type, unknown: int) -> int:
-    return math.prod([unknown if size is None else size for size in getattr(type_, "shape", ())])
+    return math.prod(_shape(type_, unknown))
+
+
+def _arithmetic(node: Node, unknown: int) -> int:
+    if node.kind != "operation":
+        return 0
+    shapes = [_shape(value.type_, unknown) for value in (*node.outputs, *node.inputs)]
+    return int(node.detail.op.arithmetic(*shapes, **dict(node.detail.attributes)))
 
 
 def _repeats(step: Step, unknown: int) -> int:
