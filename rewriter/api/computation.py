@@ -1,9 +1,8 @@
 """Computations: programs that can be called."""
 
-import threading
 from typing import Any, TypeVar
 
-from rewriter import runtime, tracing
+from rewriter import locks, runtime, tracing
 from rewriter.compiler.canonical import Canonical, canonical_form
 from rewriter.compiler.config import Config
 from rewriter.language.program import Program
@@ -11,8 +10,6 @@ from rewriter.language.terms import Term
 from rewriter.runtime.topology import Topology
 
 _Value = TypeVar("_Value")
-
-_first_call = threading.RLock()
 
 
 class Computation(Program):
@@ -28,7 +25,7 @@ class Computation(Program):
             # There is nothing to compile until the functions are known.
             return runtime.interpret(self, args, kwargs, num_clients=num_clients)
         if self._executable is None:
-            with _first_call:
+            with locks.compiling:
                 self._executable = self._executable or runtime.Executable(self._canonical())
         return self._executable.run(args, kwargs, num_clients=num_clients)
 

@@ -1,10 +1,10 @@
 """Chooses a back end from the program and the amount of work alone, so that runs repeat."""
 
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+from rewriter import locks
 from rewriter.backends.interface import Backend, Declined, Price
 from rewriter.backends.llvm.backend import Llvm
 from rewriter.backends.numpy.backend import NumPy
@@ -25,7 +25,6 @@ class Choice:
         self._prices: dict[Backend, Price] = {}
         self._reasons: dict[Backend, str] = {}
         self._able: dict[Backend, bool] = {}
-        self._preparing = threading.Lock()
         for backend in self._all:
             try:
                 self._prices[backend] = backend.price()
@@ -62,7 +61,7 @@ class Choice:
         return [backend for backend in self._prices if wishes.get(backend.name) is not False]
 
     def _is_able(self, backend: Backend) -> bool:
-        with self._preparing:
+        with locks.preparing:
             if backend not in self._able:
                 try:
                     backend.prepare()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from rewriter import locks
 from rewriter.compiler.config import Config
 from rewriter.compiler.native import bindings, can_free, new_egraph, parse, put_aside, spare
 from rewriter.compiler.rulebook import Rule, read_rules, schema, shipped_rules
@@ -21,6 +22,9 @@ USER_GROWTH, USER_NODES, USER_ROUNDS = 4, 20_000, 500
 
 # Calls are gated for so many rounds, once they are this deep, this many, and still multiplying.
 _GATED_ROUNDS, _GATE_DEPTH, _GATE_FRAMES = 1500, 6, 200
+
+# Popping does not free all that a program added, so an e-graph is retired after so many uses. A large one counts more.
+_USES, _NODES_PER_USE = 64, 2000
 
 
 class BudgetWarning(UserWarning):
@@ -142,19 +146,23 @@ def engine_for(config: Config, statistics: Statistics) -> Iterator[Engine]:
     """Lends this thread's e-graph, and empties it afterwards: installing the rules takes longer than most programs."""
     user_rules = read_rules(config.rules, beside=shipped_rules()) if config.rules else ()
     key = f"optimize={config.optimize}"
-    egraph = spare(key) or _installed(config.optimize)
-    engine = Engine(egraph, user_rules, statistics)
-    _run(egraph, "(push)")
-    try:
-        for rule in user_rules:
-            rule.install(egraph, "user")
-        yield engine
-    finally:
-        # An e-graph must die on the thread that made it, so nothing that outlives this may refer to it.
-        engine.release()
-        if can_free():
-            _run(egraph, "(pop)")
-            put_aside(key, egraph)
+    with locks.compiling:
+        egraph, wear = spare(key) or _installed(config.optimize), spare(f"wear of {key}") or 0
+        engine = Engine(egraph, user_rules, statistics)
+        _run(egraph, "(push)")
+        try:
+            for rule in user_rules:
+                rule.install(egraph, "user")
+            yield engine
+        finally:
+            # An e-graph must die on the thread that made it, so nothing that outlives this may refer to it.
+            engine.release()
+            if can_free():
+                _run(egraph, "(pop)")
+                wear += 1 + statistics.nodes // _NODES_PER_USE
+                if wear < _USES:
+                    put_aside(key, egraph)
+                    put_aside(f"wear of {key}", wear)
 
 
 def _installed(optimize: bool) -> Any:

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 import threading
+import weakref
 from functools import cache
 from typing import Any
 
@@ -44,13 +45,27 @@ def can_free() -> bool:
     return not _forked or hasattr(bindings().EGraph, "no_decomp")
 
 
+class _Spares(dict[str, Any]):
+    """What one thread has put aside. It dies with that thread."""
+
+
+_spares_by_thread: weakref.WeakValueDictionary[int, _Spares] = weakref.WeakValueDictionary()
+_across_fork: list[_Spares] = []
+
+
+def _spares() -> _Spares:
+    if not hasattr(_threads, "spares"):
+        _threads.spares = _spares_by_thread[threading.get_ident()] = _Spares()
+    return _spares_by_thread[threading.get_ident()]
+
+
 def spare(key: str) -> Any | None:
     """Takes the e-graph that this thread put aside under `key`. An e-graph belongs to the thread that made it."""
-    return vars(_threads).pop(key, None)
+    return _spares().pop(key, None)
 
 
 def put_aside(key: str, egraph: Any) -> None:
-    vars(_threads)[key] = egraph
+    _spares()[key] = egraph
 
 
 def parse(text: str) -> list[Any]:
@@ -65,12 +80,18 @@ def _immortal(egraph: Any) -> Any:
     return egraph
 
 
-def _after_fork() -> None:
+def _in_child() -> None:
+    """A child ends every other thread, but may free no e-graph of its parent's."""
     global _forked
     _forked = _NAME in sys.modules
-    for egraph in vars(_threads).values():
-        _immortal(egraph)
+    for spares in _across_fork:
+        _immortal(list(spares.values()))
+    _across_fork.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(
+        before=lambda: _across_fork.extend(_spares_by_thread.values()),
+        after_in_parent=_across_fork.clear,
+        after_in_child=_in_child,
+    )

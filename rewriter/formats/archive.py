@@ -239,7 +239,7 @@ class _Reader:
             raise ValueError(f"it needs {size:,} bytes of tensors, and {len(self.tensors):,} are left")
         stored = np.frombuffer(self.tensors[:size], np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<"))
         self.tensors = self.tensors[size:]
-        return terms.Literal(stored.astype(dtype).reshape(shape))
+        return terms.Literal(stored.astype(dtype, copy=False).reshape(shape))
 
 
 def _built_type(row: list[Any], parts: list[Type]) -> Type:

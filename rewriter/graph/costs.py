@@ -1,7 +1,9 @@
 """Estimates, from types alone, of the memory and the work that a routine takes for one lane."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from rewriter.graph.nodes import Node, shape_of
 from rewriter.graph.routines import Routine, Step, reads
@@ -9,17 +11,30 @@ from rewriter.language.types import SequenceType, TensorType, Type
 
 # Stands for the length of a sequence, and for the number of times that a while loop goes round.
 _SEVERAL = 8
+# What a block of lanes may use, to stay in the cache.
+BLOCK_BYTES = 4 << 20
+# A turn on this many elements outweighs its own overhead. To get there, a block may be so many times as large.
+_ELEMENTS_PER_TURN, _MOST_OVERSIZE = 16_384, 32
 # What an unknown dimension is taken to be before there is data.
 TYPICAL_SIZE = 32
 
 
 class Cost(NamedTuple):
-    """The most bytes in use at once; the elements read or computed; the scalar operations; and the steps taken."""
+    """The most bytes in use at once; the elements read or computed; the scalar operations; and the turns of loops."""
 
     memory: int
     work: int
     arithmetic: int = 0
-    steps: int = 0
+    turns: int = 0
+
+    def share(self, held: Any = 0) -> Any:
+        """How much of `BLOCK_BYTES` a lane counts for, if its inputs take `held` bytes. That may be an array of lanes'.
+
+        A turn of a loop takes some time whatever the number of lanes. So where turns are small beside the memory, as
+        in a long loop that keeps a history, a block may outgrow the cache until each turn has enough to do.
+        """
+        memory, lanes = np.maximum(float(self.memory), held), _ELEMENTS_PER_TURN * self.turns / (self.work + 1)
+        return np.clip(BLOCK_BYTES / max(lanes, 1), memory / _MOST_OVERSIZE, memory) if lanes > 1 else memory
 
 
 def estimate(routine: Routine, unknown: int) -> Cost:
@@ -30,7 +45,7 @@ def estimate(routine: Routine, unknown: int) -> Cost:
         for value in (*each.results, *each.captures, *each.parameters):
             last_use.pop(value, None)
         live = peak = sum(size_in_bytes(value.type_, unknown) for value in each.parameters)
-        work = arithmetic = steps = 0
+        work = arithmetic = turns = 0
         for step in each.steps:
             inner = [costs[x] for x in step.routines]
             live += sum(size_in_bytes(value.type_, unknown) for value in step.node.outputs)
@@ -38,13 +53,12 @@ def estimate(routine: Routine, unknown: int) -> Cost:
             live -= sum(size_in_bytes(x.type_, unknown) for x in set(reads(step)) if last_use.get(x) is step and x.node)
             work += max((_elements(x.type_, unknown) for x in (*step.node.inputs, *step.node.outputs)), default=0)
             arithmetic += _arithmetic(step.node, unknown)
-            steps += 1
             for cost in inner:
                 repeats = _repeats(step, unknown)
                 work += repeats * cost.work
                 arithmetic += repeats * cost.arithmetic
-                steps += repeats * cost.steps
-        costs[each] = Cost(peak, work, arithmetic, steps)
+                turns += repeats * (cost.turns + (repeats > 1))
+        costs[each] = Cost(peak, work, arithmetic, turns)
     return costs[routine]
 
 

@@ -264,7 +264,9 @@ class Literal(Term):
     def __new__(cls, value: Any, type_spec: Any = None) -> Self:
         array = _literal_array(value, None if type_spec is None else to_type(type_spec))
         type_ = TensorType(array.dtype, array.shape)
-        digest = hashlib.blake2b(f"{array.dtype.str}{array.shape}".encode() + array.tobytes(), digest_size=20).digest()
+        hashed = hashlib.blake2b(f"{array.dtype.str}{array.shape}".encode(), digest_size=20)
+        hashed.update(array.reshape(-1).view(np.uint8).data)
+        digest = hashed.digest()
         key = (cls, digest)
         return _interned.get(key) or cls._create(key, type_, (), value=array, digest=digest)
 

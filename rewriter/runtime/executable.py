@@ -19,6 +19,7 @@ from rewriter.runtime.arguments import at_call_site, bind, caller, checked_count
 from rewriter.runtime.cohort import ClientArgument, Shard, check_total, count_here, split
 from rewriter.runtime.conversion import Mismatch, to_python
 from rewriter.runtime.interpreting import interpret
+from rewriter.runtime.meanings import NO_WEIGHT
 from rewriter.runtime.settings import current_settings
 from rewriter.runtime.vectorised.job import Job
 from rewriter.runtime.vectorised.merging import Partial
@@ -114,7 +115,11 @@ class _Call:
         check_total(sum(root.counts), self.num_clients)
         self.counts = root.counts
         self.doubts.update(dict.fromkeys(root.doubts))
-        return job.finish(root)
+        results = job.finish(root)
+        for value, batch in zip((value for sink in pass_.sinks for value in sink.outputs), results):
+            if value in pass_.plan.weights and not batch.any():
+                self.doubts[NO_WEIGHT] = None
+        return results
 
 
 def _to_python(batches: Iterator[Batch], type_: Type) -> Any:

@@ -1,5 +1,6 @@
 """What each intrinsic does, on the interpreter's values."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -12,7 +13,10 @@ from rewriter.language.terms import Intrinsic
 from rewriter.language.types import FunctionType, StructType, Type
 from rewriter.language.values import zeros
 from rewriter.ops import OPS, Array
+from rewriter.runtime.arguments import caller
 from rewriter.runtime.topology import Topology
+
+NO_WEIGHT = "federated_mean gives NaN, as there are no clients or their weights add up to 0"
 
 
 @dataclass(frozen=True)
@@ -112,8 +116,10 @@ def _mean(clients: Clients, result: Type, value: Any, weight: Any = None) -> Any
         weights = [each.astype(np.float64) for each in clients.members(weight)]
         members = [_leafwise(lambda x, w: _wide(x) * w, *pair) for pair in zip(members, weights)]
         total_weight = _wide_sum(clients.topology, weights, np.zeros(()))
+    if total_weight == 0:
         # Weights that cancel have no mean, just as no weights have none.
-        total_weight = np.where(total_weight == 0, np.nan, total_weight)
+        warnings.warn(NO_WEIGHT, RuntimeWarning, stacklevel=caller()[1])
+        total_weight = np.float64(np.nan)
     totals = _wide_sum(clients.topology, members, zeros(result))
     return _rounded(_leafwise(np.divide, totals, total_weight), zeros(result))
 

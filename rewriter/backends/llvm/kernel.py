@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from rewriter.backends.batches import Batch, Sequences, Total, is_ragged
+from rewriter.backends.interface import Declined
 from rewriter.backends.llvm.loops import Processor
 from rewriter.backends.llvm.memory import ALIGNMENT
 from rewriter.backends.llvm.writer import Writer
@@ -24,7 +24,6 @@ _WORK_PER_CALL = 1 << 28
 _MAX_WORKSPACE_BYTES = 1 << 28
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2, ctypes.c_int64)
-_compiling = threading.Lock()
 
 
 @functools.cache
@@ -39,15 +38,18 @@ class Kernel:
     """A routine as machine code. It runs without Python's lock, and gives the `Total` of each `summed` result."""
 
     def __init__(self, routine: Routine, summed: Sequence[bool]) -> None:
-        with _compiling:
-            features, processor = _host()
-            writer = Writer(routine, summed, processor)
-            module = llvm.parse_assembly(writer.text)
-            module.verify()
-            target = llvm.Target.from_triple(llvm.get_process_triple())
-            machine = target.create_target_machine(llvm.get_host_cpu_name(), features, opt=2, jit=True)
-            self._engine = llvm.create_mcjit_compiler(module, machine)
-            self._engine.finalize_object()
+        features, processor = _host()
+        writer = Writer(routine, summed, processor)
+        try:
+            llvm.check_jit_execution()
+        except OSError:
+            raise Declined("this process may not make memory executable") from None
+        module = llvm.parse_assembly(writer.text)
+        module.verify()
+        target = llvm.Target.from_triple(llvm.get_process_triple())
+        machine = target.create_target_machine(llvm.get_host_cpu_name(), features, opt=2, jit=True)
+        self._engine = llvm.create_mcjit_compiler(module, machine)
+        self._engine.finalize_object()
         self._function = _SIGNATURE(self._engine.get_function_address("run"))
         self._buffers, self._least_bound = writer.workspace.buffers, writer.workspace.least_bound
         self._constants = [value.constant for value in writer.constants]

@@ -1,11 +1,17 @@
 """The back end that the others are priced against, and fall back on."""
 
 from collections.abc import Sequence
+from functools import cache
 
-from rewriter.backends.batches import Batch
+from rewriter.backends.batches import Batch, concatenate, take
 from rewriter.backends.interface import Backend, Price
 from rewriter.backends.numpy.machine import code_of
+from rewriter.backends.numpy.room import Overgrown, check_room, room
+from rewriter.graph.costs import BLOCK_BYTES, estimate
 from rewriter.graph.routines import Routine
+
+# A block is cut up when it turns out to need the memory of more than this many.
+_MOST_BLOCKS = 8
 
 
 class NumPy(Backend):
@@ -14,6 +20,9 @@ class NumPy(Backend):
     def __init__(self, routine: Routine, summed: Sequence[bool] = ()) -> None:
         super().__init__(routine, summed)
         self._code = code_of(routine)
+        self._share = cache(lambda power: int(estimate(routine, 1 << power).share()))
+        # A foreign function must not run twice, and its blocks are small.
+        self._may_restart = all(node.kind != "foreign" for node in routine.nodes())
 
     def price(self) -> Price:
         return Price(start=0, rate=1)
@@ -22,4 +31,18 @@ class NumPy(Backend):
         pass
 
     def run(self, count: int, inputs: Sequence[Batch]) -> list[Batch]:
-        return self._code.run(count, inputs)
+        def check(size: int) -> None:
+            blocks = count * self._share(max(size - 1, 0).bit_length()) // BLOCK_BYTES
+            if blocks > _MOST_BLOCKS:
+                raise Overgrown(min(blocks, count))
+
+        token = room.set(check if count > 1 and self._may_restart else None)
+        try:
+            check_room(self.routine.captures, inputs[len(self.routine.parameters) :])
+            return self._code.run(count, inputs)
+        except Overgrown as overgrown:
+            size = count // overgrown.parts
+        finally:
+            room.reset(token)
+        parts = [(min(size, count - i), take(inputs, slice(i, i + size))) for i in range(0, count, size)]
+        return concatenate([(lanes, self.run(lanes, own)) for lanes, own in parts])

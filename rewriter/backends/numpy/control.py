@@ -28,6 +28,7 @@ from rewriter.backends.batches import (
     to_members,
     uniform_groups,
 )
+from rewriter.backends.numpy.room import check_room
 from rewriter.graph.nodes import Node
 from rewriter.language.traversal import Recursion
 from rewriter.language.values import copied, zeros
@@ -81,6 +82,7 @@ def _while(node: Node, test: Runnable, step: Runnable, count: int, batches: list
             lanes, state = lanes[going], take(state, going)
             for_test, for_step = take(for_test, going), take(for_step, going)
         state = yield step(len(lanes), state + for_step)
+        check_room(node.outputs, state)
 
 
 def _scan(node: Node, step: Runnable, count: int, batches: list[Batch]) -> Recursion[list[Batch]]:
@@ -99,6 +101,7 @@ def _scan(node: Node, step: Runnable, count: int, batches: list[Batch]) -> Recur
         check_abandoned()
         results = yield step(count, [*carry, *[x[:, i] for x in xs], *captures])
         carry = results[:size]
+        check_room(node.outputs, carry)
         rows.append(results[size:])
     if not rows:
         return carry + [zeros(output.type_)[np.newaxis] for output in node.outputs[size:]]

@@ -18,8 +18,10 @@ from rewriter.backends.batches import (
     uniform_groups,
 )
 from rewriter.backends.numpy.control import CONTROL
-from rewriter.graph.nodes import Node, Value
+from rewriter.backends.numpy.room import check_room, room
+from rewriter.graph.nodes import Node, Value, shape_of
 from rewriter.graph.routines import Routine, reads
+from rewriter.language.limits import MAX_RANK
 from rewriter.language.traversal import Recursion, trampoline
 from rewriter.ops import Array, Op
 
@@ -122,6 +124,8 @@ def _operation(node: Node, spare: list[Value], even: bool) -> Callable[..., Arra
     op: Op = node.detail.op
     attributes = dict(node.detail.attributes)
     batched = op.batched or op.batched_if_uniform
+    if any(len(shape_of(value)) == MAX_RANK for value in node.inputs):
+        batched = None  # Some of NumPy's functions have no room for one more axis.
     if batched and attributes:
         batched = partial(batched, **attributes)
     spare = [value for value in spare if value.type_ is node.outputs[0].type_]
@@ -129,7 +133,10 @@ def _operation(node: Node, spare: list[Value], even: bool) -> Callable[..., Arra
         batched = partial(_in_place, batched, node.inputs.index(spare[0]))
     if batched and op.batched and even:
         return batched
-    return partial(_any_shapes, batched, partial(op.kernel, **attributes))
+    kernel = partial(op.kernel, **attributes)
+    if op.shape_from_values and not node.outputs[0].is_static:
+        return partial(_within_room, node.outputs[0], batched, kernel)
+    return partial(_any_shapes, batched, kernel)
 
 
 def _own_error(node: Node, operands: list[Array]) -> Exception | None:
@@ -162,3 +169,22 @@ def _any_shapes(batched: Callable[..., Array | None] | None, kernel: Callable[..
         parts = [(lanes, [_any_shapes(batched, kernel, *stacked(take(operands, lanes)))]) for lanes in groups]
         return assemble(parts)[0]  # type: ignore[no-any-return]
     return stack([np.asarray(kernel(*row)) for row in zip(*[tensors(operand, count) for operand in operands])])
+
+
+def _within_room(
+    output: Value, batched: Callable[..., Array | None] | None, kernel: Callable[..., Any], *operands: Array
+) -> Array:
+    """As `_any_shapes`, where values decide the result's size. Each size is checked before there are many of it."""
+    check, largest = room.get(), 0
+
+    def checked(*own: Array) -> Array:
+        nonlocal largest
+        result = np.asarray(kernel(*own))
+        if result.size > largest:
+            largest = result.size
+            check_room([output], [result[np.newaxis]])
+        return result
+
+    if check and batched:
+        checked(*[tensors(operand[:1], 1)[0] for operand in operands])
+    return _any_shapes(batched, checked if check else kernel, *operands)

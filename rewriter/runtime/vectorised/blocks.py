@@ -12,13 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rewriter.backends.batches import Batch, take
-from rewriter.graph.costs import Cost, size_in_bytes
+from rewriter.graph.costs import BLOCK_BYTES, Cost, size_in_bytes
 from rewriter.language.types import TensorType, leaves
 from rewriter.ops import Array
 from rewriter.runtime.cohort import Shard
 from rewriter.runtime.vectorised.reading import Reader, measure
 
-BLOCK_BYTES = 4 << 20
 BLOCK_CLIENTS = 1 << 17
 WINDOW_BYTES = 32 << 20
 WINDOW_CLIENTS = 1 << 14
@@ -69,7 +68,7 @@ def windows(
     types = [leaf for reader in readers for leaf in leaves(reader.member)]
     uniform = all(isinstance(leaf, TensorType) and None not in leaf.shape for leaf in types)
     each = sum(size_in_bytes(leaf, 0) for leaf in types)
-    wanted = block_size or max(1, min(most, BLOCK_BYTES // (max(cost(0).memory, each) + 1)))
+    wanted = block_size or max(1, min(most, int(BLOCK_BYTES // (cost(0).share(each) + 1))))
     start, wanted = 0, wanted if uniform else _GROWTH
     while True:
         parts = [reader.read(wanted) for reader in readers]
@@ -81,7 +80,7 @@ def windows(
         batches = [batch for _, columns in parts for batch in columns]
         last = count < wanted
         if count and uniform:
-            yield Window(start, count, batches, count * each, Cost(*(count * part for part in cost(0))))
+            yield Window(start, count, batches, count * each, Cost(count * cost(0).memory, count * cost(0).work))
         elif count:
             window = _sorted(start, count, batches, *measure(batches, types, count), cost, most, block_size)
             fitting = WINDOW_BYTES // (window.size // count + retained + 1)
@@ -104,9 +103,11 @@ def _sorted(
 ) -> Window:
     # Costs are worked out for powers of two alone.
     powers = np.frexp(np.maximum(largest - 1, 0))[1]
-    table = np.array([cost(1 << power) for power in range(powers.max() + 1)], np.float64)[powers]
-    memory = np.maximum(table[:, 0], sizes)
-    total = Cost(int(memory.sum()), int(table[:, 1].sum()))
+    memory, work = np.zeros(count), 0
+    for power in np.unique(powers).tolist():
+        lanes, each = powers == power, cost(1 << power)
+        memory[lanes], work = each.share(sizes[lanes]), work + each.work * int(lanes.sum())
+    total = Cost(int(memory.sum()), work)
     order = np.argsort(sizes, kind="stable")
     shares = np.maximum(memory[order] / BLOCK_BYTES, 1 / most)
     numbers = np.arange(count) // block_size if block_size else (np.cumsum(shares) - shares).astype(np.int64)

@@ -13,7 +13,7 @@ import numpy as np
 
 from rewriter.backends.batches import Batch
 from rewriter.backends.interface import Backend
-from rewriter.graph.costs import Cost
+from rewriter.graph.costs import BLOCK_BYTES, Cost
 from rewriter.graph.stages import held_inputs, item_inputs
 from rewriter.language.terms import Term
 from rewriter.language.types import FunctionType
@@ -121,7 +121,7 @@ class Job:
         always = self.settings.threads is not None and (self.settings.block_size is not None or self.pass_.has_foreign)
 
         def is_large(task: _Task) -> bool:
-            return always or task.block.window.cost.memory > blocks.BLOCK_BYTES // 8
+            return always or task.block.window.cost.memory > BLOCK_BYTES // 8
 
         with contextlib.closing(map_in_order(self._work, self._tasks(shards, tallies), threads, is_large)) as results:
             for (block, tally, _), result in results:

@@ -1,7 +1,10 @@
 """A whole program as one routine for the server, some of whose steps are passes over the clients."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from rewriter.backends.choice import Choice
 from rewriter.backends.numpy.machine import code_of
@@ -21,6 +24,7 @@ class Plan:
         self.term, self.signature = term, signature
         graph = Lowering(term, signature.parameter, signature.result)
         self.parameters = [value.type_ for value in graph.parameters]
+        self.weights = _weights_of_means(graph.results)
         stages = stages_of(graph.results) or [[]] * bool(graph.client_arguments)
         kept = keep_foreign_results(graph, stages)
         self.passes = [Pass(self, graph, index, sinks, kept) for index, sinks in enumerate(stages)]
@@ -81,11 +85,34 @@ class Pass:
     def _cost(self, unknown: int) -> Cost:
         own = estimate(self.routine, unknown)
         # A lane of a fold serves many clients.
-        return Cost(own.memory + sum(estimate(body, unknown).memory for body in self._bodies) // 16, own.work)
+        return own._replace(memory=own.memory + sum(estimate(body, unknown).memory for body in self._bodies) // 16)
 
     def __call__(self, batches: list[Any]) -> list[Any]:
         (call,), held, kept = batches[0], batches[1 : 1 + len(self.held)], batches[1 + len(self.held) :]
         return [batches[0], *call.run_pass(self, held, kept)]
+
+
+def _weights_of_means(results: Sequence[Value]) -> set[Value]:
+    """The totals that means divide by, known by what the rules make of them.
+
+    That is `where(equal(total, 0), nan, total)` for weights, and `divide(x, cast(total))` for a count of the clients.
+    """
+
+    def made_by(name: str, value: Value) -> Sequence[Value]:
+        node = value.node
+        return node.inputs if node and node.kind == "operation" and node.detail.op.name == name else ()
+
+    def is_count(total: Value) -> bool:
+        return bool(total.node and total.node.kind == "reduction" and total.node.inputs[-1].constant is not None)
+
+    weights = set()
+    for value in reach(results, set()):
+        match made_by("where", value), made_by("divide", value):
+            case [test, Value(constant=nan), total], _ if nan is not None and total in made_by("equal", test):
+                weights.update([total] if nan.dtype == np.float64 and np.isnan(nan).all() else [])
+            case _, [_, divisor]:
+                weights.update(filter(is_count, made_by("cast", divisor)))
+    return weights
 
 
 def _sums_floats(sink: Node) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.backends.batches import Batch, Sequences, concatenate, is_ragged, ragged
+from rewriter.language.limits import MAX_RANK
 from rewriter.language.types import SequenceType, StructType, TensorType, Type, leaves
 from rewriter.language.values import copied
 from rewriter.ops import Array
@@ -125,6 +126,8 @@ def _from_items(items: Sequence[Any], type_: Type) -> list[Batch]:
         return [ragged([np.asarray(item, order="C") for item in items])]
     if any(hasattr(kind, "mask") for kind in kinds):
         items = [to_tensor(item, type_) for item in items]
+    if len(type_.shape) == MAX_RANK:  # No type has room for one more axis.
+        return [np.stack([to_tensor(item, type_) for item in items])]
     return [to_tensor(items, TensorType(type_.dtype, (len(items), *type_.shape)))]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from rewriter.backends.numpy.control import abandon
+from rewriter.locks import fork_safe_lock
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -48,7 +49,7 @@ class _SerialBlas:
     """Holds BLAS to one thread while any run asks: its threads would fight ours, and their number changes its bits."""
 
     def __init__(self) -> None:
-        self._lock, self._holders = threading.Lock(), 0
+        self._lock, self._holders = fork_safe_lock(), 0
         self._controller: Any = None
         self._limit: Any = None
 
