@@ -5,7 +5,7 @@ of the loss alive, so each size is traced back to the tensors that it came from,
 """
 
 from functools import reduce
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from rewriter.language.terms import Literal, Operation, Term
 from rewriter.language.traversal import postorder
@@ -14,11 +14,17 @@ from rewriter.ops import Array, Attribute, Spec
 from rewriter.ops.builders import Builder, Symbol
 from rewriter.ops.checks import replace_axis
 
-# A known size, or the axes of terms whose sizes broadcast to it.
-_Size: TypeAlias = int | tuple[tuple[Term, int], ...]
 
-# Larger than any real size, so a typing rule that returns it has passed it on.
-_MARKED = 2**50
+class _Origin(NamedTuple):
+    """The size of a term along one axis."""
+
+    term: Term
+    axis: int
+
+
+# A known size, or the origins whose sizes broadcast to it.
+_Size: TypeAlias = int | tuple[_Origin, ...]
+
 # A size with more origins than this is read off its own tensor, which keeps the code linear in the program.
 _MOST_ORIGINS = 4
 
@@ -78,7 +84,7 @@ class TermBuilder(Builder):
     def _blank(self, like: Symbol) -> Symbol:
         """A tensor of the same shape that costs next to nothing."""
         sizes = self._sizes_of(like.handle)
-        if None not in like.shape or any(size == ((like.handle, axis),) for axis, size in enumerate(sizes)):
+        if None not in like.shape or any(size == (_Origin(like.handle, axis),) for axis, size in enumerate(sizes)):
             return like
         known = self.broadcast_to(self.constant(False, bool), shape=tuple(1 if n is None else n for n in like.shape))
         origins = [(origin, axis) for axis, size in enumerate(sizes) if not isinstance(size, int) for origin in size]
@@ -105,27 +111,37 @@ class TermBuilder(Builder):
             if term not in self._sizes:
                 origins = self._origins(term) if isinstance(term, Operation) and sources(term) else {}
                 self._sizes[term] = [
-                    origins.get(axis, ((term, axis),)) if size is None else size
+                    origins.get(axis, (_Origin(term, axis),)) if size is None else size
                     for axis, size in enumerate(_spec(term).shape)
                 ]
         return self._sizes[root]
 
     def _origins(self, term: Operation) -> dict[int, _Size]:
-        """Marks each unknown size of an operand in turn, and sees where in the result the typing rule puts it."""
-        specs = tuple(map(_spec, term.children))
-        found: dict[int, dict[tuple[Term, int], None]] = {}
-        for i, (dtype, shape) in enumerate(specs):
-            for axis, size in enumerate(self._sizes[term.children[i]]):
-                if isinstance(size, int):
-                    continue
-                marked = replace_axis(specs, i, Spec(dtype, replace_axis(shape, axis, _MARKED)))
-                try:
-                    result = term.op.infer(*marked, **dict(term.attributes)).shape
-                except TypeError:
-                    return {}
-                for place in (place for place, each in enumerate(result) if each == _MARKED):
-                    found.setdefault(place, {}).update(dict.fromkeys(size))
+        """For each axis of the result that is as long as some unknown axes of the operands, the origins of those."""
+        found: dict[int, dict[_Origin, None]] = {}
+        for operand, child in enumerate(term.children):
+            for axis, size in enumerate(self._sizes[child]):
+                if not isinstance(size, int):
+                    if (places := _places_of(term, operand, axis)) is None:
+                        return {}
+                    for place in places:
+                        found.setdefault(place, {}).update(dict.fromkeys(size))
         return {place: tuple(origins) for place, origins in found.items() if len(origins) <= _MOST_ORIGINS}
+
+
+def _places_of(term: Operation, operand: int, axis: int) -> list[int] | None:
+    """The axes of the result that take their size from this one, or None if the typing rule will not say.
+
+    The rule is tried with that axis longer than any real one, to see where that length comes out.
+    """
+    longer_than_any = 2**50
+    specs = list(map(_spec, term.children))
+    specs[operand] = Spec(specs[operand].dtype, replace_axis(specs[operand].shape, axis, longer_than_any))
+    try:
+        shape = term.op.infer(*specs, **dict(term.attributes)).shape
+    except TypeError:
+        return None
+    return [place for place, size in enumerate(shape) if size == longer_than_any]
 
 
 def _spec(term: Term) -> Spec:

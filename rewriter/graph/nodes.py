@@ -15,7 +15,8 @@ A value is one tensor or one sequence. A body is a function whose results may al
     keys        keys, max_key                               the keys, checked, as a sequence
     defer                             work                  a handle on work that has not run
     force       handle                                      the work's results
-    close                             function              what the function reads from outside
+    close                             function              the function, with what it reads from outside
+    call        function, argument                          the result of a function whose body is not known
     pass        server values                               the outputs of the pass's sinks
 
 A sink brings the clients' values to the server:
@@ -32,7 +33,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rewriter.language.types import TensorType, Type
+from rewriter.language.types import TensorType, Type, leaves
 from rewriter.ops import Array
 
 SINKS = frozenset({"reduction", "secure", "fold", "gather"})
@@ -41,8 +42,9 @@ SINKS = frozenset({"reduction", "secure", "fold", "gather"})
 class Body:
     """A function in the graph. It `repeats` if it may run many times, and is `certain` if it runs at least once."""
 
-    def __init__(self, parameters: Iterable[Type] = (), *, repeats: bool = True, certain: bool = False) -> None:
-        self.parameters = [Value(type_, None, frozenset([self])) for type_ in parameters]
+    def __init__(self, takes: Type | None = None, *, repeats: bool = True, certain: bool = False) -> None:
+        self.takes = takes
+        self.parameters = [Value(leaf, None, frozenset([self])) for leaf in (leaves(takes) if takes else ())]
         self.results: list[Value] = []
         self.repeats, self.certain = repeats, certain
 
@@ -91,6 +93,10 @@ class Node:
         op = self.detail.op
         total = op.total or (op.elementwise and sum(bool(shape_of(x)) for x in self.inputs) < 2)
         return op.can_fail or not (total or all(value.is_static for value in self.inputs))
+
+
+def nodes_of(values: Iterable[Value]) -> list[Node]:
+    return [value.node for value in values if value.node]
 
 
 def shape_of(value: Value) -> tuple[int | None, ...]:

@@ -38,16 +38,26 @@ class Routine:
         """The node of each step, those of inner routines included."""
         return [step.node for routine in self.nested() for step in routine.steps]
 
+    def deferred(self) -> dict[Value, "Routine"]:
+        """The work behind each handle that a `force` step reads."""
+        steps = (step for routine in self.nested() for step in routine.steps)
+        return {step.node.outputs[0]: step.routines[0] for step in steps if step.node.kind == "defer"}
 
-def schedule(given: Sequence[Value], results: Sequence[Value], known: Collection[Value] = ()) -> Routine:
-    """A routine that computes `results` from `given`. `known` are nodes' outputs that some body has as parameters."""
+
+def schedule(
+    given: Sequence[Value], results: Sequence[Value], known: Collection[Value] = (), speculate: bool = True
+) -> Routine:
+    """A routine that computes `results` from `given`. `known` are nodes' outputs that some body has as parameters.
+
+    Unless it may `speculate`, even a node that cannot fail runs only where the program would run it.
+    """
     top = Body(repeats=False)
     top.parameters, top.results = list(given), list(results)
-    return _Schedule(top, known).routine()
+    return _Schedule(top, known, speculate).routine()
 
 
 class _Schedule:
-    def __init__(self, top: Body, known: Collection[Value]) -> None:
+    def __init__(self, top: Body, known: Collection[Value], speculate: bool) -> None:
         self.top, self.given = top, {*top.parameters, *known}
         self.order = postorder(self._nodes(top.results), lambda node: self._nodes(node.reads()))
         self.parent: dict[Body, Body] = {}
@@ -56,7 +66,7 @@ class _Schedule:
         self.home: dict[Node, Body] = {}
         self.deferred: dict[Node, Node] = {}
         self.uses: dict[Node, set[Body]] = defaultdict(set)
-        self.harmless = self._harmless() if any(node.bodies for node in self.order) else set()
+        self.harmless = self._harmless(speculate) if any(node.bodies for node in self.order) else set()
         self._use(top.results, top)
         for node in reversed(self.order):
             self._place(node)
@@ -64,7 +74,7 @@ class _Schedule:
     def _nodes(self, values: Sequence[Value]) -> list[Node]:
         return [value.node for value in values if value.node and value not in self.given]
 
-    def _harmless(self) -> set[Node]:
+    def _harmless(self, speculate: bool) -> set[Node]:
         """The nodes that may run early: they cannot fail, or would have run anyway."""
         certain = set(self._nodes(self.top.results))
         owner: dict[Node, set[Body]] = defaultdict(set)
@@ -82,7 +92,7 @@ class _Schedule:
         for node in self.order:
             # What a body always computes from its own parameters has run wherever those can be read.
             always = node in certain or not owner[node].isdisjoint(node.binders)
-            if always or (not node.can_fail and harmless.issuperset(self._nodes(node.inputs))):
+            if always or (speculate and not node.can_fail and harmless.issuperset(self._nodes(node.inputs))):
                 harmless.add(node)
         return harmless
 

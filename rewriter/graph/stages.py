@@ -1,10 +1,10 @@
 """Sorts a graph's sinks into stages. Each stage is one pass over the clients."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-from rewriter.graph.lowering import Lowering
-from rewriter.graph.nodes import SINKS, Node, Value
+from rewriter.graph.federated import FederatedLowering
+from rewriter.graph.nodes import SINKS, Node, Value, nodes_of
 from rewriter.language.traversal import postorder
 from rewriter.language.types import CLIENTS, FederatedType
 
@@ -28,21 +28,17 @@ def reach(values: Iterable[Value], stops: set[Value], enter_bodies: bool = True)
 
 def stages_of(results: Sequence[Value]) -> list[list[Node]]:
     """The sinks that the results need, each in the first pass that can have it."""
-
-    def nodes(values: Sequence[Value]) -> Iterator[Node]:
-        return (value.node for value in values if value.node)
-
     passes_before: dict[Node, int] = {}
     stages = defaultdict(list)
-    for node in postorder(nodes(results), lambda node: nodes(node.reads())):
-        passes_before[node] = max(map(passes_before.__getitem__, nodes(node.reads())), default=0)
+    for node in postorder(nodes_of(results), lambda node: nodes_of(node.reads())):
+        passes_before[node] = max(map(passes_before.__getitem__, nodes_of(node.reads())), default=0)
         if node.kind in SINKS:
             stages[passes_before[node]].append(node)
             passes_before[node] += 1
     return [stages[index] for index in range(len(stages))]
 
 
-def keep_foreign_results(graph: Lowering, stages: list[list[Node]]) -> dict[Value, Node]:
+def keep_foreign_results(graph: FederatedLowering, stages: list[list[Node]]) -> dict[Value, Node]:
     """Adds a sink for each foreign result that a later pass needs again. Other client work is simply done again."""
     first_made: dict[Node, int] = {}
     kept: dict[Value, Node] = {}

@@ -6,6 +6,7 @@ One term can mean two things in two places, as `x` does under two lambdas. A sit
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +48,11 @@ class Frame:
     values: dict[Site, Any]
 
 
-def resolve(root: Term, limit: int = MAX_TERMS) -> list[Site]:
-    """Lists the sites of `root`, children first. Closed terms and unbound references are in the top scope."""
+def resolve(root: Term, limit: int = MAX_TERMS, is_opaque: Callable[[Term], bool] | None = None) -> list[Site]:
+    """Lists the sites of `root`, children first. Closed terms and unbound references are in the top scope.
+
+    A term there that `is_opaque` is not looked into.
+    """
     top = Scope(None)
     binders: dict[str | None, list[Scope]] = defaultdict(lambda: [top])
     sites: dict[tuple[Term, Scope], Site] = {}
@@ -69,7 +73,7 @@ def resolve(root: Term, limit: int = MAX_TERMS) -> list[Site]:
             names.append(term.parameter_name)
             opens.append(Scope(scope))
             binders[term.parameter_name].append(opens[0])
-        for child in term.children:
+        for child in () if is_opaque and scope is top and is_opaque(term) else term.children:
             home = scope_of(child)
             children.append(sites.get((child, home)) or (yield visit(child, home)))
             if isinstance(term, Block) and len(opens) < len(term.locals):

@@ -366,6 +366,26 @@ def intrinsic_operands(call: Call) -> tuple[Term, ...]:
     return tuple(Selection(call.argument, index=i) for i in range(count))
 
 
+def field(whole: Term, index: int) -> Term:
+    """A selection, or the field itself where the struct is written out."""
+    return whole.children[index] if isinstance(whole, Struct) else Selection(whole, index=index)
+
+
+def fields(term: Term) -> list[Term]:
+    """The parts of a term that are not structs, left to right."""
+    if not isinstance(term.type_signature, StructType):
+        return [term]
+    return [leaf for i in range(len(term.type_signature)) for leaf in fields(field(term, i))]
+
+
+def from_fields(type_: Type, parts: Iterable[Term]) -> Term:
+    """The inverse of `fields`, but that its structs have no names."""
+    remaining = iter(parts)
+    return (
+        Struct([from_fields(each, remaining) for each in type_]) if isinstance(type_, StructType) else next(remaining)
+    )
+
+
 def subterms(*roots: Term) -> list[Term]:
     """Every distinct term in the roots, children first."""
     return postorder(roots, operator.attrgetter("children"))

@@ -1,6 +1,6 @@
 """Data as the interpreter holds it: a tensor is an array, a struct a tuple, and a sequence a list."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,14 @@ def zeros(type_: Type) -> Any:
 def copied(value: Any) -> Any:
     """A copy of one of the interpreter's unplaced values."""
     return type(value)(map(copied, value)) if isinstance(value, tuple | list) else np.array(value, order="C")
+
+
+def leafwise(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Maps over the leaves of `first`. Where another value has a leaf for a struct, it serves for each field."""
+    if not isinstance(first, tuple):
+        return function(first, *others)
+    columns = [other if isinstance(other, tuple) else [other] * len(first) for other in others]
+    return tuple(leafwise(function, *fields) for fields in zip(first, *columns))
 
 
 def flatten(tree: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from rewriter.language.containers import pack
 from rewriter.language.program import Program
 from rewriter.language.types import FederatedType, FunctionType, StructType, Type
-from rewriter.language.values import copied
+from rewriter.language.values import copied, flatten
 from rewriter.runtime.arguments import at_call_site, bind, checked_count
 from rewriter.runtime.cohort import ClientArgument, check_total, split
 from rewriter.runtime.conversion import Mismatch, to_python, wrong
@@ -52,7 +52,7 @@ class _Call:
             return ClientArgument.of(value, type_, name)
 
         bound = bind(parameter, name, args, kwargs, hook)
-        members: dict[ClientArgument, list[Any]] = {x: [] for x in _leaves(bound) if isinstance(x, ClientArgument)}
+        members: dict[ClientArgument, list[Any]] = {x: [] for x in flatten(bound) if isinstance(x, ClientArgument)}
         if members:
             positions = []
             for shard in split(list(members), self.clients.number):
@@ -116,7 +116,3 @@ def _takes_one(function: Callable[..., Any]) -> bool:
         return len(inspect.signature(function).parameters) == 1
     except ValueError:
         return False
-
-
-def _leaves(value: Any) -> list[Any]:
-    return [leaf for part in value for leaf in _leaves(part)] if isinstance(value, tuple) else [value]

@@ -11,7 +11,7 @@ import numpy as np
 from rewriter.language.intrinsics import arity
 from rewriter.language.terms import Intrinsic
 from rewriter.language.types import FunctionType, StructType, Type
-from rewriter.language.values import zeros
+from rewriter.language.values import leafwise, zeros
 from rewriter.ops import OPS, Array
 from rewriter.runtime.arguments import caller
 from rewriter.runtime.topology import Topology
@@ -59,12 +59,8 @@ def apply_intrinsic(intrinsic: Intrinsic, argument: Any, clients: Clients) -> An
     return _MEANINGS[intrinsic.uri](clients, intrinsic.type_signature.result, *operands)
 
 
-def _leafwise(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    """Maps over the tensors of `first`. Where another value has a tensor for a struct, it serves for each field."""
-    if not isinstance(first, tuple):
-        return np.asarray(function(first, *others))
-    columns = [other if isinstance(other, tuple) else [other] * len(first) for other in others]
-    return tuple(_leafwise(function, *fields) for fields in zip(first, *columns))
+def _leafwise(function: Callable[..., Any], *values: Any) -> Any:
+    return leafwise(lambda *tensors: np.asarray(function(*tensors)), *values)
 
 
 def _zip(clients: Clients, value: Any) -> Any:

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rewriter.autodiff.inlining import Inliner, select
-from rewriter.autodiff.reverse import gradient
-from rewriter.language.terms import Call, Lambda, Struct
+from rewriter.autodiff.reverse import with_gradient
+from rewriter.language.terms import Call, Lambda, Struct, field
 from rewriter.language.types import StructType, TensorType, Type, leaves
 from rewriter.tracing.functions import trace
 from rewriter.tracing.mismatches import check_callable, describe
@@ -73,14 +72,14 @@ def _differentiator(f: Callable[..., Any], argnums: Any, has_aux: bool, with_val
 
         traced = trace(lambda point: of_chosen(point[0]), StructType([chosen.type], tuple))
         assert isinstance(traced.term, Lambda)
-        function, result = Inliner(traced.term), traced.type.parts[-1]
-        gradients = select(gradient(function, select(function.body, 0) if has_aux else function.body), 0)
+        function, result = with_gradient(traced.term), traced.type.parts[-1]
+        gradients, value = field(field(function.result, 0), 0), field(function.result, 1)
         if with_value:
-            extra = Typed(function.body, result)
+            extra = Typed(value, result)
         else:
-            extra = Typed(select(function.body, 1), result.parts[1]) if has_aux else to_typed(())
-        body = Struct([gradients if several else select(gradients, 0), extra.term])
-        call = Call(Lambda(function.parameter.name, function.parameter.type_signature, body), Struct([chosen.term]))
+            extra = Typed(field(value, 1), result.parts[1]) if has_aux else to_typed(())
+        body = Struct([gradients if several else field(gradients, 0), extra.term])
+        call = Call(function.with_children([body]), Struct([chosen.term]))
         return to_python(Typed(call, StructType([chosen.type if several else chosen.type.parts[0], extra.type], tuple)))
 
     return differentiate

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from rewriter.autodiff.inlining import Inliner
-from rewriter.autodiff.reverse import gradient
+from rewriter.autodiff.reverse import with_gradient
 from rewriter.language.terms import Call, Lambda, Literal, Operation, Reference, Selection
 from rewriter.language.types import StructType, TensorType
 from rewriter.ops import OPS
@@ -26,8 +25,8 @@ DOMAINS = {
 
 
 def differentiated(function):
-    inlined = Inliner(function)
-    return Lambda(inlined.parameter.name, function.parameter_type, gradient(inlined, inlined.body))
+    both = with_gradient(function)
+    return both.with_children(both.result.children[:1])
 
 
 def total(tensor):

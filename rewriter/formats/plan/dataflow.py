@@ -7,10 +7,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from rewriter.graph.walk import Function, Walk
 from rewriter.language import intrinsics, terms
 from rewriter.language.limits import MAX_TERMS, LimitError
 from rewriter.language.program import Program
-from rewriter.language.scopes import Scope, Site, resolve
+from rewriter.language.scopes import Frame, Site, resolve
 from rewriter.language.traversal import Recursion, postorder, trampoline
 from rewriter.language.types import SERVER, FederatedType, FunctionType, StructType, TensorType, Type, leaves
 
@@ -80,40 +81,31 @@ def graph(program: Program, parameter_name: str, max_steps: int) -> list[Step] |
 
 
 @dataclass(eq=False)
-class _Frame:
+class _Frame(Frame):
     """One call of a lambda or an intrinsic. A call made twice has one frame, which is what keeps a walk short."""
 
-    scope: Scope
-    outer: _Frame | None
-    argument: Any
     values: dict[Site, Any] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     callees: list[_Frame] = field(default_factory=list)
     is_section: bool = False
 
 
-@dataclass(frozen=True)
-class _Closure:
-    site: Site
-    frame: _Frame
-
-
-# A value is a closure, a tuple of values, or the set of steps that some data comes from.
+# A value is a function, a tuple of values, or the set of steps that some data comes from.
 _NOWHERE: frozenset[Step] = frozenset()
 
 
-class _Walk:
+class _Walk(Walk):
     """With `max_steps` of 0 it only counts. All data then looks alike, so each function is followed once."""
 
     def __init__(self, program: Program, max_steps: int, parameter_name: str = "") -> None:
         self.max_steps = max_steps
         self.steps: list[Step] = []
-        self.calls: dict[tuple[_Closure, Any], tuple[Any, _Frame]] = {}
+        self.calls: dict[tuple[Function, Any], tuple[Any, _Frame]] = {}
         self.sections: list[tuple[Step, _Frame]] = []
         root, signature = resolve(program.term)[-1], program.type_signature
         top = _Frame(root.scope, None, None)
         argument = signature.parameter and self._arguments(parameter_name, signature.parameter)
-        result = trampoline(self._call(trampoline(self._value(root, top)), argument, top))
+        result = trampoline(self._call(trampoline(self._value(root, top)), argument, caller=top))
         if not signature.has_placement:
             top.is_section = True
             result = self._step("section", signature.result, argument or _NOWHERE, frame=top)
@@ -151,39 +143,16 @@ class _Walk:
             self.sections.append((step, frame))
         return frozenset([step])
 
-    def _value(self, site: Site, frame: _Frame) -> Recursion[Any]:
-        while frame.scope is not site.scope.function:
-            assert frame.outer is not None
-            frame = frame.outer
-        if site in frame.values:
-            return frame.values[site]
-        term = site.term
-        operands = []
-        for child in () if isinstance(term, terms.Lambda) else site.children:
-            operands.append((yield self._value(child, frame)))
-        match term:
-            case terms.Reference() if site.scope.value:
-                value = yield self._value(site.scope.value, frame)
-            case terms.Reference():
-                value = frame.argument or _NOWHERE
-            case terms.Lambda() | terms.Intrinsic() if isinstance(term.type_signature, FunctionType):
-                value = _Closure(site, frame)
-            case terms.Block() | terms.Section():
-                value = operands[-1]
-            case terms.Struct():
-                value = tuple(operands) if any(operands) else _NOWHERE
-            case terms.Selection():
-                value = _field(operands[0], term.index)
-            case terms.Call():
-                value = yield self._call(operands[0], operands[1] if operands[1:] else _NOWHERE, frame)
-            case _:
-                frame.counts["all operations"] += isinstance(term, terms.Operation)
-                value = _sources(tuple(operands))
-        frame.values[site] = value
-        return value
+    def _data(self, term: terms.Term, operands: list[Any], frame: _Frame) -> Any:
+        if isinstance(term, terms.Struct):
+            return tuple(operands) if any(operands) else _NOWHERE
+        if isinstance(term, terms.Selection):
+            return _field(operands[0], term.index)
+        frame.counts["all operations"] += isinstance(term, terms.Operation)
+        return _sources(tuple(operands))
 
-    def _call(self, function: Any, argument: Any, caller: _Frame) -> Recursion[Any]:
-        if not isinstance(function, _Closure):
+    def _call(self, function: Any, argument: Any = _NOWHERE, *, caller: Any = None) -> Recursion[Any]:
+        if not isinstance(function, Function) or isinstance(function.site.term, terms.Foreign):
             return _sources((function, argument))
         if isinstance(function.site.term, terms.Intrinsic):
             return (yield self._intrinsic(function.site.term, argument, caller))
@@ -207,8 +176,8 @@ class _Walk:
         # The intrinsic's functions run in a frame of their own, and what they capture is an input too.
         inside, inputs = _Frame(caller.scope, None, None), _sources(argument)
         for operand in operands:
-            if isinstance(operand, _Closure):
-                inputs |= _sources((yield self._call(operand, _NOWHERE, inside)))
+            if isinstance(operand, Function):
+                inputs |= _sources((yield self._call(operand, caller=inside)))
         title = uri.removeprefix("federated_")
         if not signature.has_placement or uri.startswith(_LOCAL):
             inside.counts["all operations"] += uri.startswith("generic_") * len(_tensors(signature.result))

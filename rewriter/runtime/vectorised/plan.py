@@ -9,7 +9,7 @@ import numpy as np
 from rewriter.backends.choice import Choice
 from rewriter.backends.numpy.machine import code_of
 from rewriter.graph.costs import Cost, estimate, size_in_bytes
-from rewriter.graph.lowering import Lowering
+from rewriter.graph.federated import FederatedLowering
 from rewriter.graph.nodes import Node, Value
 from rewriter.graph.routines import Routine, schedule
 from rewriter.graph.stages import held_inputs, item_inputs, keep_foreign_results, reach, stages_of
@@ -22,7 +22,7 @@ class Plan:
 
     def __init__(self, term: Term, signature: FunctionType) -> None:
         self.term, self.signature = term, signature
-        graph = Lowering(term, signature.parameter, signature.result)
+        graph = FederatedLowering(term, signature.parameter, signature.result)
         self.parameters = [value.type_ for value in graph.parameters]
         self.weights = _weights_of_means(graph.results)
         stages = stages_of(graph.results) or [[]] * bool(graph.client_arguments)
@@ -50,7 +50,9 @@ class Pass:
     numbered in `arguments`, the `kept` results of earlier passes, and the client's position if it is `positioned`.
     """
 
-    def __init__(self, plan: Plan, graph: Lowering, index: int, sinks: list[Node], kept: dict[Value, Node]) -> None:
+    def __init__(
+        self, plan: Plan, graph: FederatedLowering, index: int, sinks: list[Node], kept: dict[Value, Node]
+    ) -> None:
         self.plan, self.index, self.sinks = plan, index, sinks
         items = [value for sink in sinks for value in item_inputs(sink)]
         bodies = [body for sink in sinks for body in sink.bodies]
