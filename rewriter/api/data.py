@@ -3,14 +3,10 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rewriter.formats.tables.cells import BadCell, client_ids, lookalikes, read_cells
-from rewriter.formats.tables.columns import Table
-from rewriter.formats.tables.delimited import read_csv
 from rewriter.language.containers import pack
 from rewriter.language.limits import LimitError
 from rewriter.language.types import FederatedType, SequenceType, StructType, TensorType, Type, to_dtype
@@ -39,6 +35,10 @@ def clients_from_table(
     An empty or `NA` cell is NaN in a float column and an error in any other. Rows with no client are left out, with a
     warning. `decimal` is "." or ",", for a file whose numbers could be read both ways.
     """
+    # Importing Arrow is slow, so it waits for a table.
+    from rewriter.formats.tables.cells import client_ids, lookalikes
+    from rewriter.formats.tables.clients import grouped, read_table
+
     if not isinstance(client_column, str):
         raise TypeError(f"client_column is a column's name, not {client_column!r}")
     if decimal not in (None, ".", ","):
@@ -47,11 +47,11 @@ def clients_from_table(
     dtypes = _wanted_dtypes(member or columns)
     source = os.fspath(table) if isinstance(table, str | os.PathLike) else "the table"
     try:
-        stored = _read(table, client_column, None if dtypes is None else list(dtypes))
+        stored = read_table(table, client_column, None if dtypes is None else list(dtypes))
         if dtypes is None:
             dtypes = {name: None for name in stored.columns if name != client_column}
         ids, owners = client_ids(stored.columns[client_column])
-        clients = _grouped(stored, owners, dtypes, decimal)
+        clients = grouped(stored, owners, dtypes, decimal)
         if member is not None:
             clients = [_arranged(client, member, "", id_) for client, id_ in zip(clients, ids)]
     except ValueError as error:
@@ -62,21 +62,6 @@ def clients_from_table(
     if pair := lookalikes(ids):
         warnings.warn(f"the ids {pair[0]!r} and {pair[1]!r} look alike, but are two clients", stacklevel=2)
     return TableClients(clients, ids, left_out)
-
-
-def _read(table: Any, client_column: str, wanted: Sequence[str] | None) -> Table:
-    if not isinstance(table, str | os.PathLike):
-        from rewriter.formats.tables.arrow import read_frame
-
-        return read_frame(table, client_column, wanted)
-    path = Path(table).expanduser()
-    with path.open("rb") as file:
-        start = file.read(4)
-        if start != b"PAR1":
-            return read_csv(start + file.read(), client_column, wanted)
-    from rewriter.formats.tables.arrow import read_parquet
-
-    return read_parquet(path, client_column, wanted)
 
 
 def _wanted_dtypes(columns: Any) -> dict[str, np.dtype[Any] | None] | None:
@@ -100,21 +85,6 @@ def _named_tensors(type_: Type, name: str | None) -> Iterator[tuple[str | None, 
         yield name, type_
     for part_name, part in type_.items() if isinstance(type_, StructType) else ((name, part) for part in type_.parts):
         yield from _named_tensors(part, part_name)
-
-
-def _grouped(
-    table: Table, owners: Array, dtypes: Mapping[str, np.dtype[Any] | None], decimal: str | None
-) -> list[dict[str, Array]]:
-    kept = np.flatnonzero(owners >= 0)
-    order = np.argsort(owners[kept], kind="stable")
-    vectors = {}
-    for name, dtype in dtypes.items():
-        try:
-            vectors[name] = read_cells(table.columns[name], kept, dtype, decimal)[order]
-        except BadCell as error:
-            raise ValueError(f"row {table.rows[kept[error.index]]}, column {name!r}: {error}") from None
-    ends = np.cumsum(np.bincount(owners[kept])).tolist()
-    return [{name: vector[start:end] for name, vector in vectors.items()} for start, end in zip([0, *ends], ends)]
 
 
 def _arranged(client: Mapping[str, Array], type_: Type, name: str, id_: Any) -> Any:

@@ -1,6 +1,5 @@
 """Reads the PROGRAM of a command line, whichever kind of file it is."""
 
-import io
 import re
 import runpy
 import sys
@@ -14,8 +13,8 @@ from rewriter import mapreduce
 from rewriter.api.computation import Computation, to_computation
 from rewriter.api.decorators import PolymorphicComputation
 from rewriter.formats.archive import MAGIC
-from rewriter.formats.encodings import encoding_of, read_text
 from rewriter.importers.tff.files import looks_like_tff
+from rewriter.language.encodings import to_utf_8
 from rewriter.language.parsing import parse_term
 from rewriter.language.program import Program
 from rewriter.language.terms import Term
@@ -51,10 +50,11 @@ def _from_file(path: Path) -> Any:
         if looks_like_tff(start):
             return rw.load_tff(path)
         content = start + file.read()
+    text = None
     try:
-        return read_text(lambda: io.BytesIO(content), lambda text: parse_term(text.read()))
+        return parse_term(text := to_utf_8(content).decode())
     except (TypeError, ValueError) as error:
-        if _CONTROL_CHARACTER.search(start.decode(encoding_of(start), "replace")):
+        if text is None or _CONTROL_CHARACTER.search(text):
             problem = "it is damaged, or holds control characters"
             raise ValueError(f"{path} is not a program: {problem}. A program is {KINDS}") from None
         raise ValueError(f"{path}: {error}") from None

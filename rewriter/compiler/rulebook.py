@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.compiler.native import bindings, parse
+from rewriter.language.encodings import to_utf_8
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 RULES = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.parent / "rules"
@@ -83,8 +84,9 @@ def _read(path: Path) -> Iterable[Rule]:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise RuleError(f"{path}: a rule file has at most {MAX_FILE_BYTES:,} bytes")
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = re.sub(r"\r\n?", "\n", data.decode(encoding, errors="replace"))
+    # The shipped files are known to be in UTF-8, and every first compilation would wait for the detector.
+    utf_8 = data if path.is_relative_to(RULES) else to_utf_8(data)
+    text = re.sub(r"\r\n?", "\n", utf_8.decode(errors="replace"))
     lines, breaks = text.split("\n"), [found.start() for found in re.finditer("\n", text)]
 
     def refuse(offset: int, cause: str) -> RuleError:

@@ -40,6 +40,11 @@ SAME = {
     "byte order mark": "\ufeff" + CLEAN,
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "utf-16 with no mark": CLEAN.encode("utf-16-le"),
+    "quoted utf-16 with no mark": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN).encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "end mark": CLEAN + "\x1a",
+    "cells padded with nulls": CLEAN.replace("\n7,", "\n7\0\0,"),
+    "rows of several widths": CLEAN.replace("1.5", "1.5,,").replace(".25", ".25, "),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.strip(),
@@ -91,6 +96,7 @@ REFUSED = {
     "row 2 cannot be read": 'user_id,age,score,note\na,1,2,"open\nb,3,4,closed\n',
     "there is no column 'score'; the columns are 'user_id', 'age', 'scores'. Did": CLEAN.replace("score", "scores"),
     "columns 2 and 4 are both named 'age'": "user_id,age,score,age\na,1,2,3\n",
+    "row 3 cannot be read": CLEAN.replace("45", '"4"5'),
     "it is empty": "\n",
     "it is damaged": gzip.compress(CLEAN.encode())[:-10],
     "export a workbook as CSV": zipped("[Content_Types].xml", "xl/workbook.xml"),
@@ -128,6 +134,14 @@ def test_ids_that_look_alike_stay_apart_with_a_warning(read, other):
 def test_a_windows_encoding_is_read_with_a_warning(read):
     with pytest.warns(UserWarning, match="Windows-1252"):
         assert read("user_id,age\nRen\xe9,1\nRen\xe8,2\n".encode("cp1252"), ["age"]).ids == ["Ren\xe9", "Ren\xe8"]
+
+
+@pytest.mark.filterwarnings("ignore:the file is not in UTF-8")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("place", [2**17 - 1, 2**17])
+def test_an_accent_far_down_decides_the_encoding(read, encoding, place):
+    start = "user_id,age\n" + "a,1\n" * 32_000
+    assert read((start.ljust(place) + "\xe9,2\n").encode(encoding), ["age"]).ids == ["a", "\xe9"]
 
 
 def test_dtypes_are_inferred_where_none_is_given(read):

@@ -69,5 +69,4 @@ def _column(cells: Any) -> Column:
             raise ValueError(f"its type is {kind}, and its lengths are {lengths[:10]}")
         shape = (len(cells), lengths[0], *inner.values.shape[1:])
         return NumberColumn(inner.values.reshape(shape), inner.is_null.reshape(shape))
-    encoded = cells.cast(pa.large_string()).dictionary_encode(null_encoding="encode")
-    return TextColumn(encoded.dictionary.to_pylist(), encoded.indices.to_numpy())
+    return TextColumn(cells.cast(pa.large_string()))

@@ -7,6 +7,8 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rewriter.formats.tables.columns import Column, NumberColumn, TextColumn
 from rewriter.language.types import DTYPES
@@ -44,26 +46,24 @@ class BadCell(ValueError):
 
 def client_ids(column: Column) -> tuple[list[Any], Array]:
     """The distinct ids in order of first appearance, and each row's place among them, or -1 where it has no client."""
-    keys: list[Any]
     if isinstance(column, TextColumn):
+        texts, codes = _distinct(column.cells)
         absent = _NO_CLIENT if column.separator else {""}
-        keys, codes = (
-            [None if text in absent else text for text in _cleaned(column.texts, column.separator)],
-            column.codes,
-        )
+        keys = [None if text in absent else text for text in _cleaned(texts, column.separator)]
     elif column.values.ndim == 1:
-        distinct, codes = np.unique(column.values, return_inverse=True)
-        keys = [*(None if key != key else key for key in distinct.tolist()), None]
-        codes = np.where(column.is_null, len(distinct), codes)
+        values = column.values.astype(np.float64) if column.values.dtype.kind == "f" else column.values
+        keys, codes = _distinct(pa.array(values, mask=column.is_null | (values != values)))
     else:
         raise ValueError("the client column holds lists")
-    used, first_rows = np.unique(codes, return_index=True)
     ids: dict[Any, int] = {}
-    places = np.full(len(keys), -1)
-    for code in used[np.argsort(first_rows)].tolist():
-        if keys[code] is not None:
-            places[code] = ids.setdefault(keys[code], len(ids))
+    places = np.array([-1 if key is None else ids.setdefault(key, len(ids)) for key in keys], np.int64)
     return list(ids), places[codes]
+
+
+def _distinct(cells: Any) -> tuple[list[Any], Array]:
+    """The distinct cells in order of first appearance, so that each is read once, and each row's place among them."""
+    encoded = cells.dictionary_encode(null_encoding="encode")
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
 def lookalikes(ids: Sequence[Any]) -> tuple[str, str] | None:
@@ -78,13 +78,13 @@ def lookalikes(ids: Sequence[Any]) -> tuple[str, str] | None:
 
 
 def read_cells(column: Column, rows: Array, dtype: np.dtype[Any] | None, decimal: str | None) -> Array:
-    """The cells at the indices `rows`. With no dtype, the column's own, or the first that fits all its text."""
+    """The cells at the rising indices `rows`. With no dtype, the column's own, or the first that fits all its text."""
     if isinstance(column, NumberColumn):
         return _cast(column.values[rows], column.is_null[rows], dtype)
-    used, codes = np.unique(column.codes[rows], return_inverse=True)
-    texts = [column.texts[code] for code in used.tolist()]
-    if column.separator and decimal != "," and (plain := _plain_numbers(texts, dtype, column.separator)) is not None:
-        return plain[codes]
+    cells = column.cells if len(rows) == len(column.cells) else column.cells.take(rows)
+    if column.separator and (plain := _plain_numbers(cells, dtype, column.separator, decimal)) is not None:
+        return plain
+    texts, codes = _distinct(cells)
     texts = _cleaned(texts, column.separator)
     if dtype is None:
         dtype = _inferred(texts, decimal) if column.separator else DTYPES["str"]
@@ -110,21 +110,44 @@ def read_cells(column: Column, rows: Array, dtype: np.dtype[Any] | None, decimal
     return np.array(values, dtype)[codes]
 
 
-def _plain_numbers(texts: list[Any], dtype: np.dtype[Any] | None, separator: str) -> Array | None:
+def _plain_numbers(cells: Any, dtype: np.dtype[Any] | None, separator: str, decimal: str | None) -> Array | None:
     """A short cut for a column of numbers as programs write them. None sends any other column the long way."""
-    joined = "\n".join([text for text in texts if text not in _NO_TEXT])
-    if re.search(r"[^-+.eE0-9\n]", joined) or (separator == ";" and "." in joined):
+    sample = "\n".join(cells[:1000].to_pylist()) + "\n"
+    if not len(cells) or re.search(r"[^-+.,eE0-9 NA\n]", sample):
         return None
-    if dtype is None and "." in joined and not re.search(r"\n0[0-9]", "\n" + joined):
-        dtype = DTYPES["float64"]
+    cells = pc.ascii_trim(cells, " ") if " " in sample else cells
+    text, starts = _bytes_of(cells)
+    sizes = np.diff(starts)
+    first, second = (np.frombuffer(text + b"  ", np.uint8)[starts[:-1] + i] for i in (0, 1))
+    is_na = (sizes == 2) & (first == ord("N")) & (second == ord("A"))
+    missing = is_na | (sizes == 0)
+    mark = "," if b"," in text else "." if b"." in text else ""
+    if missing.all() or len(text.translate(None, b"0123456789+-eE" + mark.encode())) > 2 * is_na.sum():
+        return None
+    # One cell in which the mark cannot part thousands settles what it is.
+    in_doubt = (mark == "," or (mark and separator == ";")) and not re.search(r"[.,](\d{0,2} *\n|\d{4})", sample)
+    if mark not in ("", decimal) and (decimal or in_doubt):
+        return None
+    if dtype is None and not ((sizes > 1) & (first == ord("0")) & (second - ord("0") < 10)).any():
+        dtype = DTYPES["float64" if mark or missing.any() else "int64"]
+    if dtype is None or dtype.kind not in ("f" if missing.any() else "fiu"):
+        return None
+    buffers = (np.packbits(~missing, bitorder="little"), starts, text.replace(b",", b"."))
+    cells = pa.Array.from_buffers(cells.type, len(cells), list(map(pa.py_buffer, buffers)))
     try:
-        if dtype is not None and dtype.kind == "f":
-            with np.errstate(over="ignore"):
-                values = np.array([np.nan if text in _NO_TEXT else float(text) for text in texts], dtype)
-            return None if np.isinf(values).any() else values
-        return np.array(list(map(int, texts)), dtype) if dtype is not None and dtype.kind in "iu" else None
-    except (ValueError, OverflowError):
+        values = cells.cast(pa.float64() if dtype.kind == "f" else pa.from_numpy_dtype(dtype))
+    except pa.ArrowInvalid:
         return None
+    with np.errstate(over="ignore"):
+        array: Array = values.to_numpy(zero_copy_only=False).astype(dtype)
+    return None if np.isinf(array).any() else array
+
+
+def _bytes_of(cells: Any) -> tuple[bytes, Array]:
+    """The cells' text end to end, and where each starts, and the last ends."""
+    _, offsets, text = cells.buffers()
+    starts = np.frombuffer(offsets, np.int64)[cells.offset :][: len(cells) + 1]
+    return text[starts[0] : starts[-1]].to_pybytes(), starts - starts[0]
 
 
 def _cleaned(texts: Sequence[str | None], separator: str | None) -> list[str | None]:
@@ -162,7 +185,7 @@ def _decimal_marks(numerals: Sequence[str | None], separator: str | None) -> str
     return "".join(mark for mark, count in misfits.items() if count == min(misfits.values()))
 
 
-def _number(numeral: str | None, marks: str, limits: np.iinfo[Any] | np.finfo[Any]) -> float:
+def _number(numeral: str | None, marks: str, limits: "np.iinfo[Any] | np.finfo[Any]") -> float:
     if numeral is None:
         if isinstance(limits, np.iinfo):
             raise ValueError(_ONLY_FLOATS)

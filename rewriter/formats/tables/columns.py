@@ -5,19 +5,16 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rewriter.ops import Array
 
 
 @dataclass(frozen=True)
 class TextColumn:
-    """Row `i` holds `texts[codes[i]]`, so a text that repeats need be read only once. None is a null.
+    """`cells` are Arrow's strings. `separator` is that of the CSV file, if the column comes from one."""
 
-    `separator` is that of the CSV file, if the column comes from one.
-    """
-
-    texts: Sequence[str | None]
-    codes: Array
+    cells: Any
     separator: str | None = None
 
 

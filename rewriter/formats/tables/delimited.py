@@ -1,72 +1,95 @@
-"""CSV files as people save them: compressed or not, in any common encoding, with any common separator."""
+"""CSV files as people save them. Arrow parses them, once the header and the separator have been found."""
 
 import bz2
+import contextlib
 import csv
 import gzip
 import io
 import itertools
 import lzma
+import re
 import zipfile
 import zlib
-from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from operator import itemgetter
-from typing import IO, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from rewriter.formats.encodings import read_text
 from rewriter.formats.tables.columns import Table, TextColumn, find_columns, loosely
+from rewriter.language.encodings import to_utf_8
 from rewriter.language.limits import LimitError
+from rewriter.ops import Array
 
-MAX_LINE_LENGTH = 2**24
+MAX_LINE_BYTES = 2**24
+MAX_UNPACKED_BYTES = 2**32
 
 _SEPARATORS = ",;\t|"
-_BLANKS = " \t\xa0\x1a"
+# Joins a row's cells, so that whole rows can be compared.
+_JOINT = "\x1f"
+_BLANKS = f" \t\xa0\x1a\ufeff{_JOINT}"
+_QUOTED = r'"[^"]*(?:""[^"]*)*"'
+_LINE = re.compile(rb"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
 _LINES_ABOVE_HEADER = 100
-_ROWS_AT_ONCE = 512
-_MANY_TEXTS = 10_000
+_LONG_LINE = f"a line is longer than {MAX_LINE_BYTES - 1:,} bytes"
 _NOT_CSV = "it is not a CSV or Parquet file; export a workbook as CSV"
 
 
 def read_csv(content: bytes, client_column: str, wanted: Sequence[str] | None) -> Table:
     try:
-        return read_text(lambda: _unpacked(content), lambda text: _read(_lines(text), client_column, wanted))
+        text = to_utf_8(_unpacked(content))
+        top = [line.group().decode() for line in itertools.islice(_LINE.finditer(text), _LINES_ABOVE_HEADER)]
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError) as error:
         raise ValueError(f"it is damaged: {error}") from None
+    if not any(map(str.strip, top)):
+        raise ValueError("it is empty, with not even a row of column names")
+    skipped, separator = _find_header(top, [client_column, *(wanted or ())])
+    header = _cells(top[skipped:], separator)
+    body = _well_quoted(text[len("".join(top[:skipped]).encode()) :], separator, skipped + 1)
+    positions = find_columns([name.strip() for name in header], client_column, wanted)
+    table, rows = _data(body, separator, header, skipped + 1)
+    return Table(
+        {name: TextColumn(table[position].combine_chunks(), separator) for name, position in positions.items()}, rows
+    )
 
 
-def _unpacked(content: bytes) -> IO[bytes]:
-    stream = io.BytesIO(content)
-    opened: Any = stream
+def _unpacked(content: bytes) -> bytes:
+    stream: Any = io.BytesIO(content)
     if content.startswith(b"\x1f\x8b"):
-        opened = gzip.open(stream)  # noqa: SIM115
+        stream = gzip.open(stream)  # noqa: SIM115
     elif content.startswith(b"BZh") and content[4:10] == b"1AY&SY":
-        opened = bz2.open(stream)  # noqa: SIM115
+        stream = bz2.open(stream)  # noqa: SIM115
     elif content.startswith(b"\xfd7zXZ"):
-        opened = lzma.open(stream)  # noqa: SIM115
+        stream = lzma.open(stream)  # noqa: SIM115
     elif content.startswith(b"PK\x03\x04"):
         archive = zipfile.ZipFile(stream)
         members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
         if len(members) != 1:
             raise ValueError(f"{_NOT_CSV}, or unpack the archive")
-        opened = archive.open(members[0])
+        stream = archive.open(members[0])
     elif content.startswith(b"\xd0\xcf\x11\xe0"):
         raise ValueError(_NOT_CSV)
-    return opened  # type: ignore[no-any-return]
+    else:
+        return content
+    unpacked = io.BytesIO()
+    while part := stream.read(MAX_LINE_BYTES):
+        if len(part) == MAX_LINE_BYTES and b"\n" not in part and b"\r" not in part:
+            raise LimitError(_LONG_LINE)
+        unpacked.write(part)
+        if unpacked.tell() > MAX_UNPACKED_BYTES:
+            raise LimitError(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes; unpack it first")
+    return unpacked.getvalue()
 
 
-def _lines(text: IO[str]) -> Iterator[str]:
-    while line := text.readline(MAX_LINE_LENGTH):
-        if len(line) == MAX_LINE_LENGTH:
-            raise LimitError(f"a line is longer than {MAX_LINE_LENGTH - 1:,} characters")
-        yield line
-
-
-def _records(lines: Iterator[str], separator: str) -> Iterator[list[str]]:
-    # Without `strict`, a quote that is never closed would swallow the rest of the file.
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+def _cells(lines: list[str], separator: str) -> list[str]:
+    """The row that starts on the first of these lines."""
+    try:
+        return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return []
 
 
 def _find_header(lines: list[str], names: Sequence[str]) -> tuple[int, str]:
@@ -74,91 +97,96 @@ def _find_header(lines: list[str], names: Sequence[str]) -> tuple[int, str]:
     keys = set(map(loosely, names))
 
     def merit(choice: tuple[int, str]) -> tuple[int, int]:
-        try:
-            cells = next(_records(iter(lines[choice[0] :]), choice[1]))
-        except csv.Error:
-            cells = []
+        cells = _cells(lines[choice[0] :], choice[1])
         return len(keys.intersection(map(loosely, cells))), len(cells)
 
     return max(itertools.product(range(len(lines)), _SEPARATORS), key=merit)
 
 
-def _read(lines: Iterator[str], client_column: str, wanted: Sequence[str] | None) -> Table:
-    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
-    if not any(map(str.strip, top)):
-        raise ValueError("it is empty, with not even a row of column names")
-    skipped, separator = _find_header(top, [client_column, *(wanted or ())])
-    records = _records(itertools.chain(top[skipped:], lines), separator)
-    batches = _batches(records, skipped + 1)
-    (header,) = next(batches)[1]
-    positions = find_columns([name.strip() for name in header], client_column, wanted)
-    coders = {name: _Coder() for name in positions}
-    rows = array("q")
-    for numbers, batch in batches:
-        if not _is_all_data(batch, header, positions[client_column]):
-            kept = dict(_data_rows(zip(numbers, batch), header))
-            numbers, batch = list(kept), list(kept.values())
-        rows.extend(numbers)
-        for name, position in positions.items():
-            coders[name].extend(map(itemgetter(position), batch))
-    return Table({name: coder.column(separator) for name, coder in coders.items()}, np.asarray(rows))
-
-
-class _Coder:
-    """Gives each new text the next code, until it is plain that texts seldom repeat. Then it just keeps them."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, int] = defaultdict(itertools.count().__next__)
-        self._codes = array("q")
-        self._rest: list[str] = []
-
-    def extend(self, cells: Iterable[str]) -> None:
-        if len(self._known) > max(_MANY_TEXTS, 0.9 * len(self._codes)):
-            self._rest.extend(cells)
-        else:
-            self._codes.extend(map(self._known.__getitem__, cells))
-
-    def column(self, separator: str) -> TextColumn:
-        texts = [*self._known, *self._rest]
-        codes = np.concatenate([np.asarray(self._codes), np.arange(len(self._known), len(texts))])
-        return TextColumn(texts, codes, separator)
-
-
-def _batches(records: Iterator[list[str]], row: int) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
-    """Rows with their numbers, which start at `row`: first the header alone, then many at a time."""
-    for size in itertools.chain([1], itertools.repeat(_ROWS_AT_ONCE)):
-        batch: list[list[str]] = []
-        try:
-            batch.extend(itertools.islice(records, size))
-        except csv.Error as error:
-            raise ValueError(f"row {row + len(batch)} cannot be read ({error}); check its quotes") from None
-        if not batch:
-            return
-        yield range(row, row + len(batch)), batch
-        row += len(batch)
-
-
-def _is_all_data(batch: list[list[str]], header: list[str], client: int) -> bool:
-    """A short cut, where `_data_rows` would surely keep every row."""
-    return (
-        len(header) > 1
-        and set(map(len, batch)) == {len(header)}
-        and header[-1] not in map(itemgetter(-1), batch)
-        and all(map(str.strip, map(itemgetter(client), batch), itertools.repeat(_BLANKS)))
+def _well_quoted(text: bytes, separator: str, first_row: int) -> bytes:
+    """Arrow would take a quote behind a space for text, and let one that is never closed swallow the rows below."""
+    if b'"' not in text:
+        return text
+    ends = rf"{separator}\r\n"
+    if b" " in text and b' "' in text:
+        text = re.sub(rf"(?<![^{ends}]) *({_QUOTED})".encode(), lambda found: found[1], text)
+    cell = rf'(?:{_QUOTED}|[^"{ends}][^{ends}]*|)'
+    whole = pa.Array.from_buffers(
+        pa.large_binary(), 1, [None, pa.py_buffer(np.array([0, len(text)])), pa.py_buffer(text)]
     )
+    if pc.match_substring_regex(whole, rf"^{cell}(?:[{ends}]{cell})*$")[0].as_py():
+        return text
+    row, start = re.compile(rf"{cell}(?:[{separator}]{cell})*(?:\r\n?|\n)".encode()), 0
+    while found := row.match(text, start):
+        first_row, start = first_row + 1, found.end()
+    raise ValueError(f"row {first_row} cannot be read; check its quotes")
 
 
-def _data_rows(numbered: Iterator[tuple[int, list[str]]], header: list[str]) -> Iterator[tuple[int, list[str]]]:
-    """Leaves out blank rows, and the header where joined files repeat it."""
-    named = max(position for position, name in enumerate(header) if name.strip()) + 1
-    first = header[0]
+def _parse(text: bytes, separator: str, width: int) -> tuple[Any, list[Any]]:
+    """The rows that have `width` cells, all as text, and the others. An empty line is a row of empty cells."""
+    names, others = [str(position) for position in range(width)], list[Any]()
+
+    def set_aside(row: Any) -> str:
+        others.append(row)
+        return "skip"
+
+    def parse(handler: Any, **reading: Any) -> Any:
+        parsing = {"newlines_in_values": b'"' in text, "ignore_empty_lines": False, "invalid_row_handler": handler}
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(text),
+            pyarrow.csv.ReadOptions(column_names=names, **reading),
+            pyarrow.csv.ParseOptions(delimiter=separator, **parsing),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        )
+
+    with contextlib.suppress(pa.ArrowInvalid):
+        return parse(None), []
+    try:
+        # Threads would lose the numbers of the rows that are set aside.
+        return parse(set_aside, use_threads=False, block_size=MAX_LINE_BYTES), others
+    except pa.ArrowInvalid as error:
+        raise (LimitError(_LONG_LINE) if "straddl" in str(error) else ValueError(f"it is damaged: {error}")) from None
+
+
+def _reads_as(columns: Sequence[Any], texts: Sequence[str]) -> Array:
+    """Whether each row's cells, joined and trimmed, are one of the texts."""
+    joined = pc.binary_join_element_wise(*columns, pa.scalar(_JOINT, pa.large_string())) if columns[1:] else columns[0]
+    return np.array(pc.is_in(pc.utf8_trim(joined, _BLANKS), pa.array([text.strip(_BLANKS) for text in texts])), bool)
+
+
+def _without_filler(table: Any, numbers: Array, header: list[str]) -> tuple[Any, Array]:
+    """Leaves out blank rows, a code fence, and the header where joined files repeat it."""
     # A joined file keeps its byte order mark, which hides a quote that follows it.
-    headers = [[spelling, *header[1:]] for spelling in (first, f"\ufeff{first}", f'\ufeff"{first}"')]
-    for row, cells in numbered:
-        filled = "".join(cells).strip(_BLANKS)
-        if not filled or cells in headers or (filled == "```" and len(cells) == 1):
-            continue
-        if len(cells) < named or (len(cells) > len(header) and any(map(str.strip, cells[len(header) :]))):
-            count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
-            raise ValueError(f"row {row} has {count}, but the header has {len(header)}: {cells!r:.200}")
-        yield row, cells
+    fillers = [[""], ["```"], header, [f'"{header[0]}"', *header[1:]]]
+    suspects = np.flatnonzero(_reads_as(table.columns[:1], [cells[0] for cells in fillers]))
+    if not len(suspects):
+        return table, numbers
+    is_data = np.ones(len(table), bool)
+    is_data[suspects] = ~_reads_as(table.take(suspects).columns, list(map(_JOINT.join, fillers)))
+    return table.filter(is_data), numbers[is_data]
+
+
+def _data(text: bytes, separator: str, header: list[str], first_row: int) -> tuple[Any, Array]:
+    """The columns up to the last that has a name, and each row's number. A row may differ in its empty last cells."""
+    named = max(position for position, name in enumerate(header) if name.strip()) + 1
+    table, others = _parse(text, separator, len(header))
+    as_written = [column[0].as_py() for column in table]
+    numbers = np.delete(np.arange(len(table) + len(others)), [row.number - 1 for row in others]) + first_row
+    parts, by_width = [(table[1:], numbers[1:])], defaultdict(list)
+    for row in others:
+        by_width[row.actual_columns].append(row)
+    for width, rows in by_width.items():
+        table = _parse("".join([f"{row.text}\n" for row in rows]).encode(), separator, width)[0]
+        parts.append((table, np.array([row.number - 1 for row in rows]) + first_row))
+    kept, misfits = [], []
+    for table, numbers in (_without_filler(*part, as_written) for part in parts):
+        extra, is_short = table.columns[len(header) :], table.num_columns < named
+        wrong = np.flatnonzero(~_reads_as(extra, [""]) if extra else np.full(len(table), is_short))
+        misfits += [(numbers[i], [column[i].as_py() for column in table]) for i in wrong[:1]]
+        kept += [] if is_short else [(table.select(range(named)), numbers)]
+    if misfits:
+        number, cells = min(misfits)
+        count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+        raise ValueError(f"row {number} has {count}, but the header has {len(header)}: {cells!r:.200}")
+    table, numbers = pa.concat_tables([part for part, _ in kept]), np.concatenate([part for _, part in kept])
+    return (table.take(np.argsort(numbers)), np.sort(numbers)) if kept[1:] else (table, numbers)

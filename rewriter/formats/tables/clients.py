@@ -1,0 +1,52 @@
+"""A table of any kind, and its rows grouped by client."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rewriter.formats.tables.arrow import read_frame, read_parquet
+from rewriter.formats.tables.cells import BadCell, read_cells
+from rewriter.formats.tables.columns import Table
+from rewriter.formats.tables.delimited import read_csv
+from rewriter.ops import Array
+
+
+def read_table(table: Any, client_column: str, wanted: Sequence[str] | None) -> Table:
+    if not isinstance(table, str | os.PathLike):
+        return read_frame(table, client_column, wanted)
+    path = Path(table).expanduser()
+    if not _is_parquet(path):
+        return read_csv(path.read_bytes(), client_column, wanted)
+    return read_parquet(path, client_column, wanted)
+
+
+def _is_parquet(path: Path) -> bool:
+    """A pipe is not looked into, as it can be read only once."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+def grouped(
+    table: Table, owners: Array, dtypes: Mapping[str, np.dtype[Any] | None], decimal: str | None
+) -> list[dict[str, Array]]:
+    kept = np.flatnonzero(owners >= 0)
+    # A stable sort by owner, several times as fast as argsort's.
+    order = np.sort(owners[kept] << 32 | np.arange(len(kept))) & 0xFFFFFFFF
+
+    def vector(name: str) -> Any:
+        try:
+            return read_cells(table.columns[name], kept, dtypes[name], decimal)[order]
+        except BadCell as error:
+            raise ValueError(f"row {table.rows[kept[error.index]]}, column {name!r}: {error}") from None
+
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        vectors = dict(zip(dtypes, pool.map(vector, dtypes)))
+    ends = np.cumsum(np.bincount(owners[kept])).tolist()
+    return [{name: vector[start:end] for name, vector in vectors.items()} for start, end in zip([0, *ends], ends)]
