@@ -6,7 +6,7 @@ from rewriter import locks, runtime, tracing
 from rewriter.compiler.canonical import Canonical, canonical_form
 from rewriter.compiler.config import Config
 from rewriter.language.program import Program
-from rewriter.language.terms import Term
+from rewriter.language.terms import Block, Call, Intrinsic, Section, Term, provides, subterms
 from rewriter.runtime.topology import Topology
 
 _Value = TypeVar("_Value")
@@ -39,7 +39,12 @@ class Computation(Program):
         return f"<Computation {self.name}: {self.type_signature}>"
 
 
-Term.runner = Computation
+@provides("call")
+def _call_term(term: Term, /, *args: Any, **kwargs: Any) -> Any:
+    """The term keeps its computation, and so its compiled plan, for as long as it lives."""
+    if "_computation" not in vars(term):
+        vars(term)["_computation"] = Computation(term)
+    return vars(term)["_computation"](*args, **kwargs)
 
 
 class CompiledComputation(Computation):
@@ -51,6 +56,23 @@ class CompiledComputation(Computation):
 
     def _canonical(self) -> Program:
         return self
+
+
+class CompiledSection(Computation):
+    """A section of a form, which runs and is exported as it stands."""
+
+    def _canonical(self) -> Program:
+        return self
+
+
+def as_compiled(program: Program) -> Computation:
+    """A section that the compiler wrote is not compiled again. One that binds or calls a function is not its work."""
+    is_flat = not any(
+        isinstance(term, Block) or (isinstance(term, Call) and not isinstance(term.function, Intrinsic))
+        for term in subterms(program.term)
+    )
+    kind = CompiledSection if is_flat and isinstance(program.term, Section) else Computation
+    return kind(program.term, program.type_signature, program.name, program.parameter_name)
 
 
 def interpret(

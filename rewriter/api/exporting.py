@@ -5,7 +5,7 @@ from typing import Any
 
 from rewriter.api import forms
 from rewriter.api.compiling import consolidate_and_extract_local_processing
-from rewriter.api.computation import Computation, to_computation
+from rewriter.api.computation import CompiledSection, Computation, to_computation
 from rewriter.compiler.config import Config
 from rewriter.compiler.plan import homes, members
 from rewriter.extras import require
@@ -106,6 +106,8 @@ def _as_round(program: Program) -> Term:
 
 def _compiled(program: Program, config: Config | None) -> Lambda:
     """A section that was built by hand may hold any local term, so its inside is compiled like any other."""
+    if isinstance(program, CompiledSection) and isinstance(program.term, Section) and config is None:
+        return program.term.function
     term = program.term.function if isinstance(program.term, Section) else program.term
     section = consolidate_and_extract_local_processing(term, config).term
     assert isinstance(section, Section)

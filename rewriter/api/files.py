@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rewriter.api.computation import to_computation
+from rewriter.api.computation import as_compiled, to_computation
 from rewriter.formats.archive import Archive, decode, encode
 from rewriter.formats.atomic import write_atomically
 from rewriter.language.limits import LimitError
@@ -58,7 +58,8 @@ def _to_archive(value: Any) -> Archive:
 
 def _from_archive(archive: Archive) -> Any:
     kind = archive.kind
-    fields = {name: to_computation(x) if isinstance(x, Program) else x for name, x in archive.fields.items()}
+    convert = to_computation if kind in _PLAIN_KINDS else as_compiled
+    fields = {name: convert(x) if isinstance(x, Program) else x for name, x in archive.fields.items()}
     if kind in _PLAIN_KINDS:
         if not isinstance(fields.get(kind), _PLAIN_KINDS[kind]):
             raise ValueError(f"it says that it holds a {kind}, but does not")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rewriter.api.compiling import consolidate_and_extract_local_processing
-from rewriter.api.computation import Computation, to_computation
+from rewriter.api.computation import Computation, as_compiled, to_computation
 from rewriter.compiler import forms, rounds
 from rewriter.compiler.config import Config
 from rewriter.compiler.layout import Layout
@@ -133,7 +133,9 @@ def get_map_reduce_form_for_computation(comp: Program | Term, config: Config | N
     program = to_computation(comp)
     *sections, update = forms.map_reduce_sections(forms.round_plan(program.term, config or Config()))
     results = StructType(members(program.type_signature.result).parts)
-    return MapReduceForm(program.type_signature, *[*map(Computation, sections), _returning(update, results)])
+    return MapReduceForm(
+        program.type_signature, *[*map(as_compiled, map(Program, sections)), _returning(update, results)]
+    )
 
 
 def get_distribute_aggregate_form_for_computation(
@@ -153,7 +155,7 @@ def get_broadcast_form_for_computation(comp: Program | Term, config: Config | No
     program = to_computation(comp)
     context, processing = forms.broadcast_sections(program.term, config or Config())
     processed = _returning(processing, members(program.type_signature.result))
-    return BroadcastForm(Computation(context), processed, *_labels(program.type_signature))
+    return BroadcastForm(as_compiled(Program(context)), processed, *_labels(program.type_signature))
 
 
 def get_computation_for_map_reduce_form(mrf: MapReduceForm) -> Computation:
@@ -194,7 +196,7 @@ def _computation_for(form: _Form, kind: type) -> Computation:
 
 def _returning(function: Term, result: Type) -> Computation:
     """The function, with its results in the containers that the user's round returned."""
-    return Computation(function, FunctionType(function.type_signature.parts[0], result))
+    return as_compiled(Program(function, FunctionType(function.type_signature.parts[0], result)))
 
 
 def _labels(signature: FunctionType) -> tuple[str | None, ...]:

@@ -1,6 +1,3 @@
 """Types, terms and their notation."""
 
-from rewriter.language.printing import format_term
-from rewriter.language.terms import Term
-
-Term.printer = format_term
+from rewriter.language import printing  # noqa: F401 (it provides terms with their text)

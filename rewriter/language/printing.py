@@ -29,6 +29,7 @@ from rewriter.language.terms import (
     Struct,
     Term,
     call_intrinsic,
+    provides,
     subterms,
 )
 from rewriter.language.tokens import BOOLEANS, NONES, is_reserved
@@ -41,6 +42,7 @@ _OPERAND_WIDTH = 64
 _SITES_PER_TERM = 32
 
 
+@provides("text")
 def format_term(term: Term) -> str:
     terms = subterms(term)
     try:

@@ -23,7 +23,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, ClassVar, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -43,6 +43,22 @@ from rewriter.ops import OPS, Array, Attribute, Op
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 _CLOSED: frozenset[Reference] = frozenset()
+_provided: dict[str, Callable[..., Any]] = {}
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def provides(service: str) -> Callable[[_Function], _Function]:
+    """Marks the function that gives a term's "text", or makes a "call" of it.
+
+    Printing and running are built on terms, so this module cannot import them.
+    """
+
+    def register(function: _Function) -> _Function:
+        _provided[service] = function
+        return function
+
+    return register
 
 
 class Term:
@@ -51,10 +67,6 @@ class Term:
     type_signature: Type
     children: tuple[Term, ...]
     free: frozenset[Reference]
-
-    # Printing and running both need the classes below, so they install themselves here.
-    printer: ClassVar[Callable[[Term], str]]
-    runner: ClassVar[Callable[[Term], Callable[..., Any]]]
 
     @classmethod
     def _create(cls, key: tuple[Any, ...], type_: Type, children: tuple[Term, ...], **fields: Any) -> Self:
@@ -84,12 +96,10 @@ class Term:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the term as a computation, which is compiled once."""
-        if "_computation" not in vars(self):
-            vars(self)["_computation"] = Term.runner(self)
-        return vars(self)["_computation"](*args, **kwargs)
+        return _provided["call"](self, *args, **kwargs)
 
     def __str__(self) -> str:
-        return Term.printer(self)
+        return str(_provided["text"](self))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({excerpt(self)})"

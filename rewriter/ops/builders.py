@@ -6,15 +6,20 @@ import abc
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rewriter.ops.record import OPS, Array, Attribute, Shape, Spec
 
+_Symbol = TypeVar("_Symbol", bound="Symbol")
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Symbol, Any], Symbol]:
-    return lambda self, other: self.builder.apply(name, *((other, self) if reflected else (self, other)))
+
+def operator_for(name: str, reflected: bool = False) -> Callable[[_Symbol, Any], _Symbol]:
+    def method(self: _Symbol, other: Any) -> Any:
+        return self.builder.apply(name, *((other, self) if reflected else (self, other)))
+
+    return method
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,15 +32,17 @@ class Symbol:
     shape: Shape
 
     __array_ufunc__ = None
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __and__, __or__, __xor__ = _operator("bitwise_and"), _operator("bitwise_or"), _operator("bitwise_xor")
-    __lshift__, __rshift__ = _operator("left_shift"), _operator("right_shift")
-    __matmul__ = _operator("matmul")
+    __add__, __radd__ = operator_for("add"), operator_for("add", True)
+    __sub__, __rsub__ = operator_for("subtract"), operator_for("subtract", True)
+    __mul__, __rmul__ = operator_for("multiply"), operator_for("multiply", True)
+    __truediv__, __rtruediv__ = operator_for("divide"), operator_for("divide", True)
+    __floordiv__, __rfloordiv__ = operator_for("floor_divide"), operator_for("floor_divide", True)
+    __mod__, __rmod__ = operator_for("remainder"), operator_for("remainder", True)
+    __lt__, __le__ = operator_for("less"), operator_for("less_equal")
+    __gt__, __ge__ = operator_for("greater"), operator_for("greater_equal")
+    __and__, __or__, __xor__ = operator_for("bitwise_and"), operator_for("bitwise_or"), operator_for("bitwise_xor")
+    __lshift__, __rshift__ = operator_for("left_shift"), operator_for("right_shift")
+    __matmul__ = operator_for("matmul")
 
     def __neg__(self) -> Symbol:
         return self.builder.negative(self)

@@ -82,8 +82,10 @@ def _generators() -> tuple[object, object]:
 
 
 def _lines_that_draw(run: Callable[[], object]) -> list[tuple[str, int]]:
+    """Runs under a tracing hook, and blames each change of a global generator on the user's line that was running."""
     found: list[tuple[str, int]] = []
-    places: list[tuple[str, int]] = []
+    # The line that each of the user's open frames is at, outermost first.
+    running: list[tuple[str, int]] = []
     state = _generators()
 
     def watch(frame: FrameType, event: str, _: object) -> Any:
@@ -91,12 +93,15 @@ def _lines_that_draw(run: Callable[[], object]) -> list[tuple[str, int]]:
         if is_ours(frame) or frame.f_globals.get("__name__") == "random":
             return None
         before, state = state, _generators()
-        if state != before:
-            found.extend(places[-1:])
-        if event != "call":
-            places.pop()
-        if event != "return":
-            places.append((frame.f_code.co_filename, frame.f_lineno))
+        if state != before and running:
+            found.append(running[-1])
+        line = frame.f_code.co_filename, frame.f_lineno
+        if event == "call":
+            running.append(line)
+        elif event == "return":
+            running.pop()
+        else:
+            running[-1] = line
         return watch
 
     debugger = sys.gettrace()

@@ -108,8 +108,11 @@ class Tensor:
     def catch_up(self, key: Any) -> None:
         """Forgets an update of the view `self[key]`, as that is about to be assigned to: `x[key] += y` does both."""
         memory = self._memory
-        if memory is not None and memory.writes == self._writes + 1:
-            self._writes += Tensor(self._term)[key].term is memory.last_overwritten
+        if memory is None or memory.writes != self._writes + 1:
+            return
+        view_before_update = Tensor(self._term)[key].term
+        if view_before_update is memory.last_overwritten:
+            self._writes = memory.writes
 
     def overwrite(self, result: Tensor) -> Tensor:
         """Updates this array in place."""

@@ -214,3 +214,13 @@ def test_forms_come_back(path, tmp_path, kind, result, expected):
         path.write_bytes(sealed(content | {"fields": content["fields"] | {second: wrong}}, tensors))
         with pytest.raises(ValueError, match=r"cannot load .*program\.rw"):
             rw.load(path)
+
+
+def test_the_sections_of_a_loaded_form_run_without_compiling(tmp_path, monkeypatch):
+    one_round = rw.parse("(x:<int32@SERVER,{int32}@CLIENTS> -> <federated_sum(x[1]),x[0]>)")
+    rw.save(rw.mapreduce.get_map_reduce_form_for_computation(one_round), tmp_path / "form.rw")
+    monkeypatch.setattr("rewriter.api.computation.canonical_form", None)
+    form = rw.load(tmp_path / "form.rw")
+    upload, *_ = form.work(5, form.prepare(1))
+    total = form.report(form.merge(form.zero(), form.accumulate(form.zero(), upload)))
+    assert tuple(form.update(1, (total, (), (), ()))) == (5, 1)

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -18,39 +17,42 @@ import numpy as np
 from rewriter.importers.tff.limits import Unsupported, check_elements
 from rewriter.language.terms import Literal, Operation, Term
 from rewriter.language.types import TensorType
-from rewriter.ops import OPS, Array, Attribute, Shape
+from rewriter.ops import OPS, Array, Attribute
+from rewriter.ops.builders import Builder, Symbol, operator_for
 
 _FOLDED_ELEMENTS, _SPELLED_ENTRIES = 1024, 64
 _REARRANGING = {"concatenate", "reshape", "slice", "squeeze", "take"}
 _COMBINING = {"sum": "add", "prod": "multiply", "all": "logical_and", "any": "logical_or"}
 
-_Operator: TypeAlias = Callable[["Tensor", "Tensor | float"], "Tensor"]
+
+class _Folding(Builder):
+    def _operation(self, name: str, operands: list[Any], attributes: dict[str, Attribute]) -> Tensor:
+        return apply(name, *operands, **attributes)
+
+    def _literal(self, value: Array) -> Tensor:
+        return Tensor(Literal(value))
 
 
-def _operator(name: str) -> _Operator:
-    return lambda x, y: apply(name, x, y)
+class Tensor(Symbol):
+    """A symbol whose handle is a term. Two are equal if their terms are, and `&`, `|` and `~` are logical."""
 
-
-def _reflected(name: str) -> _Operator:
-    return lambda x, y: apply(name, y, x)
-
-
-@dataclass(frozen=True)
-class Tensor:
+    __match_args__ = ("term",)
     term: Term
+
+    def __init__(self, term: Term) -> None:
+        self.term = term
+        super().__init__(_Folding(), term, *self.type.spec)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tensor) and self.term is other.term
+
+    def __hash__(self) -> int:
+        return hash(self.term)
 
     @property
     def type(self) -> TensorType:
         assert isinstance(self.term.type_signature, TensorType)
         return self.term.type_signature
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.type.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
 
     @property
     def rank(self) -> int:
@@ -97,15 +99,7 @@ class Tensor:
     def __invert__(self) -> Tensor:
         return apply("logical_not", self)
 
-    __add__, __radd__ = _operator("add"), _reflected("add")
-    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
-    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
-    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
+    __and__, __or__ = operator_for("logical_and"), operator_for("logical_or")
 
 
 # A whole number: Python's where it is known, and otherwise an int64 scalar.
@@ -211,7 +205,7 @@ def _entry_by_entry(name: str, tensors: list[Tensor], attributes: dict[str, Any]
         rows = ([each[i % len(each)] for each in spelled] for i in range(max(map(len, spelled))))
         scalars = [apply(name, *row, **attributes) for row in rows]
     elif name in _COMBINING and attributes["axes"]:
-        scalars = [reduce(_operator(_COMBINING[name]), spelled[0])]
+        scalars = [reduce(operator_for(_COMBINING[name]), spelled[0])]
     elif name in _REARRANGING:
         # The operation moves the entries as it would move their places.
         pool: list[Tensor] = []
