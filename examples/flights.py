@@ -17,25 +17,34 @@ MINUTES = np.array([0, 15, 60, 180], np.int32)
 def summarise(flights):
     """Runs on each client. A flight that never arrived has a delay of NaN."""
     delay = flights["arr_delay"]
-    known = np.where(np.isnan(delay), 0.0, delay)
+    arrived = ~np.isnan(delay)
+    count = np.sum(arrived)
+    mean = np.sum(np.where(arrived, delay, 0.0)) / np.maximum(count, 1)
     return {
-        "count": np.sum(~np.isnan(delay)),
-        "total": np.sum(known),
-        "squares": np.sum(known * known),
+        "count": count,
+        "mean": mean,
+        "squares": np.sum(np.where(arrived, delay - mean, 0.0) ** 2),
         "late": np.sum(delay[:, None] > MINUTES, axis=0),
     }
 
 
-def add(a, b):
-    return {name: a[name] + b[name] for name in a}
+def merge(a, b):
+    """The squares are taken about each part's own mean. About zero, they would cancel where the mean is large."""
+    count, gap = a["count"] + b["count"], b["mean"] - a["mean"]
+    share = b["count"] / np.maximum(count, 1)
+    return {
+        "count": count,
+        "mean": a["mean"] + gap * share,
+        "squares": a["squares"] + b["squares"] + a["count"] * share * gap * gap,
+        "late": a["late"] + b["late"],
+    }
 
 
 def report(summary):
-    mean = summary["total"] / summary["count"]
     return {
         "arrivals": summary["count"],
-        "mean_delay": mean,
-        "variance": summary["squares"] / summary["count"] - mean * mean,
+        "mean_delay": np.where(summary["count"] > 0, summary["mean"], np.nan),
+        "variance": summary["squares"] / summary["count"],
         "late": {"over_minutes": MINUTES, "arrivals": summary["late"]},
     }
 
@@ -44,8 +53,8 @@ def report(summary):
 def delays(flights):
     return rw.federated_aggregate(
         rw.federated_map(summarise, flights),
-        zero={"count": 0, "total": 0.0, "squares": 0.0, "late": np.zeros(len(MINUTES), np.int64)},
-        accumulate=add,
-        merge=add,
+        zero={"count": 0, "mean": 0.0, "squares": 0.0, "late": np.zeros(len(MINUTES), np.int64)},
+        accumulate=merge,
+        merge=merge,
         report=report,
     )

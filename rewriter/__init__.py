@@ -1,6 +1,6 @@
 """A compiler and runtime for federated computations. The public names are those in `__all__`, and no others."""
 
-from rewriter import mapreduce
+from rewriter import mapreduce, random
 from rewriter.api.checking import check_aggregate
 from rewriter.api.compiling import compile, consolidate_and_extract_local_processing
 from rewriter.api.computation import Computation, interpret
@@ -63,7 +63,6 @@ from rewriter.tracing import (
     federated_value,
     federated_zip,
     logsumexp,
-    random,
     scan,
     scatter_add,
     sequence_map,

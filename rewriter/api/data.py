@@ -27,30 +27,38 @@ def clients_from_table(
     columns: Sequence[str] | Mapping[str, Any] | Type | None = None,
     *,
     decimal: str | None = None,
+    names: Sequence[str] | None = None,
 ) -> TableClients:
     """Gives each client its own rows, as a dict of vectors. Clients and rows keep the table's order.
 
-    `table` is the path of a CSV or Parquet file, a data frame, or a dict of columns. `columns` lists the names to read,
-    or maps them to dtypes, or is the type of the client parameter, whose fields then bind to columns by name.
-    An empty or `NA` cell is NaN in a float column and an error in any other. Rows with no client are left out, with a
-    warning. `decimal` is "." or ",", for a file whose numbers could be read both ways.
+    `table` is the path of a CSV file, a Parquet file or a folder of them, a data frame, or a dict of columns. `columns`
+    lists the names to read, or maps them to dtypes, or is the type of the client parameter, whose fields then bind to
+    columns by name. A missing cell is NaN in a float column, "" in a text column, and an error in any other. Rows with
+    no client are left out, with a warning. `decimal` is "." or ",", for a file whose numbers could be read both ways.
+    `names` names every column of a CSV file that has no header.
     """
     # Importing Arrow is slow, so it waits for a table.
-    from rewriter.formats.tables.cells import client_ids, lookalikes
+    from rewriter.formats.tables.cells import client_ids, lookalikes, totals
     from rewriter.formats.tables.clients import grouped, read_table
 
     if not isinstance(client_column, str):
         raise TypeError(f"client_column is a column's name, not {client_column!r}")
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal is "." or ",", not {decimal!r}')
+    if names is not None and (isinstance(names, str) or not all(isinstance(name, str) for name in names)):
+        raise TypeError(f"names is a list with a name for each column, not {names!r}")
     member = columns.member if isinstance(columns, FederatedType) else columns if isinstance(columns, Type) else None
     dtypes = _wanted_dtypes(member or columns)
     source = os.fspath(table) if isinstance(table, str | os.PathLike) else "the table"
     try:
-        stored = read_table(table, client_column, None if dtypes is None else list(dtypes))
+        stored = read_table(table, client_column, None if dtypes is None else list(dtypes), names)
         if dtypes is None:
             dtypes = {name: None for name in stored.columns if name != client_column}
         ids, owners = client_ids(stored.columns[client_column])
+        # This comes first, as such a row often has cells that cannot be read.
+        if found := totals(ids):
+            advice = "if its row sums up other rows, delete it, or they count twice"
+            warnings.warn(f"{found[0]!r} is read as a client; {advice}", stacklevel=2)
         clients = grouped(stored, owners, dtypes, decimal)
         if member is not None:
             clients = [_arranged(client, member, "", id_) for client, id_ in zip(clients, ids)]

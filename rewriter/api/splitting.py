@@ -3,18 +3,20 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from rewriter.language.arrays import is_frame, unmasked
 from rewriter.language.types import named_fields
 from rewriter.ops import Array
+from rewriter.runtime.conversion import columns_of
 
 
 def split_among_clients(
     arrays: Any, num_clients: int, *, labels: Any = None, alpha: float | None = None, min_rows: int = 1, seed: int = 0
 ) -> list[Any]:
-    """Deals the rows of an array, or of each array in a struct, to clients at random. Each gets at least `min_rows`.
+    """Deals the rows of an array, a data frame or a struct of them to clients at random, at least `min_rows` each.
 
     The shares are even, unless `labels` and `alpha` are given. Then each label's rows are shared out by one draw from
     a Dirichlet distribution: the smaller `alpha`, the fewer labels a client has.
@@ -25,7 +27,7 @@ def split_among_clients(
         raise TypeError("a Dirichlet split takes both labels= and alpha=, and an even split neither")
     lengths: set[int] = set()
     arrays = _map_arrays(lambda array: _measured(array, lengths), arrays)
-    labels = None if labels is None else _measured(labels, lengths)
+    labels = None if labels is None else _measured(unmasked(labels), lengths)
     if len(lengths) != 1:
         raise ValueError(f"the arrays and labels must have one length, but have {sorted(lengths)}")
     (count,) = lengths
@@ -44,15 +46,16 @@ def split_among_clients(
 
 
 def _measured(value: Any, lengths: set[int]) -> Array:
-    array = np.asarray(value)
+    array = value if hasattr(type(value), "recordmask") else unmasked(value)
     if not array.ndim:
         raise TypeError(f"only an array has rows to split, not {value!r:.80}")
     lengths.add(len(array))
-    return array
+    return cast(Array, array)
 
 
 def _map_arrays(function: Callable[[Any], Array], value: Any) -> Any:
-    """A list is a struct if it holds arrays, and otherwise an array itself."""
+    """A list is a struct if it holds arrays, and otherwise an array itself. A data frame is a dict of its columns."""
+    value = columns_of(value) if is_frame(value) else value
     if isinstance(value, tuple) or (isinstance(value, list) and any(getattr(x, "ndim", 0) for x in value)):
         parts = [_map_arrays(function, part) for part in value]
         return value._make(parts) if hasattr(value, "_make") else list(parts) if type(value) is list else tuple(parts)

@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     run = add("run", commands.run)
     run("--data", metavar="TABLE", help="a CSV or Parquet file, whose columns bind by name to the clients' fields")
     run("--client-column", metavar="COLUMN", help="the column that says which client holds each row")
+    run("--names", metavar="A,B,...", help="a name for each column of a CSV file that has no header")
     run("--decimal", choices=(".", ","), metavar="MARK", help="the table's decimal mark, . or , if it is in doubt")
     run("--arg", metavar="NAME=JSON", action="append", default=[], help="one argument; NAME=@FILE reads the JSON")
     run("--num-clients", metavar="N", type=int, help="the number of clients, where no argument tells it")

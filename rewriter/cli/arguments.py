@@ -44,7 +44,10 @@ def gather_arguments(comp: Program, options: Namespace) -> tuple[list[Any], Tabl
     if options.data is not None:
         if not members:
             raise ValueError(f"--data has nothing to bind to: {comp.name} has no client parameter that lacks a value")
-        table = clients_from_table(options.data, options.client_column, StructType(members), decimal=options.decimal)
+        names = options.names and options.names.split(",")
+        table = clients_from_table(
+            options.data, options.client_column, StructType(members), decimal=options.decimal, names=names
+        )
         values |= {name: [client[name] for client in table] for name in members}
     if options.dask is not None:
         held = [name for name, type_ in parameters.items() if _is_per_client(type_) and isinstance(values[name], list)]

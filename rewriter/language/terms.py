@@ -28,6 +28,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from rewriter.language import intrinsics
+from rewriter.language.arrays import unmasked
 from rewriter.language.traversal import postorder
 from rewriter.language.types import (
     FederatedType,
@@ -447,7 +448,7 @@ def _check_attribute(value: object) -> None:
 
 
 def _literal_array(value: Any, declared: Type | None) -> Array:
-    given = np.asarray(value)
+    given = unmasked(value)
     if declared is None:
         weak = {"f": float, "i": int}.get(given.dtype.kind) if not isinstance(value, np.ndarray | np.generic) else None
         dtype = to_dtype(weak or given.dtype)

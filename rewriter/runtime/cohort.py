@@ -1,6 +1,7 @@
 """The clients of one call: their arguments side by side, shard by shard."""
 
 import itertools
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -9,8 +10,12 @@ from typing import Any
 import numpy as np
 
 from rewriter.language.types import FederatedType, SequenceType, StructType, TensorType, Type
-from rewriter.runtime.conversion import Mismatch, fields_of, fits, from_python, items_of, to_array, wrong
+from rewriter.language.values import copied
+from rewriter.runtime.conversion import Mismatch, fields_of, fits, from_python, is_at_hand, items_of, to_array, wrong
 from rewriter.runtime.sources import Loader, Shards, Stacked, load
+
+# Those that nothing can refill.
+SCALARS = (int, float, str, np.number, np.bool_)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,12 @@ class ClientArgument:
             mismatch.argument, mismatch.client = self.name, client
             raise
 
+    def own(self, name: Callable[[int], str]) -> Any:
+        """The members, all at hand, and sharing no memory with what they came from."""
+        if isinstance(self.members, Columns):
+            return replace(self.members, arrays=_own_arrays(self.members.arrays))
+        return [x if isinstance(x, SCALARS) else copied(self.convert(x, name(i))) for i, x in enumerate(self.members)]
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -109,13 +120,16 @@ class Shard:
             members = load(loader)
             if isinstance(members, Shards):
                 raise wrong(argument.type_, members, "a shard cannot hold shards")
-            return ClientArgument.of(members, argument.type_, argument.name)
+            loaded = ClientArgument.of(members, argument.type_, argument.name)
         except Mismatch as mismatch:
             mismatch.argument, mismatch.client = argument.name, f"shard {self.index}"
             raise
         except Exception as error:
             error.add_note(f"while loading shard {self.index} of argument {argument.name}")
             raise
+        # A function may fill the same buffers for the next shard while this one runs. An iterator is copied as it goes.
+        may_refill = callable(loader) and (isinstance(loaded.members, Columns) or is_at_hand(loaded.members))
+        return replace(loaded, members=loaded.own(self.name)) if may_refill else loaded
 
     def check_counts(self, counts: Sequence[tuple[ClientArgument, int | None]], unfinished: bool = False) -> None:
         """Checks that there is one number of clients. The larger counts may be `unfinished`: of those read so far."""
@@ -135,11 +149,15 @@ class Shard:
         """Each client's members of a loaded shard, as the interpreter's values."""
         streams = [argument.items() for argument in self.arguments]
         for client in itertools.count():
-            items = [list(itertools.islice(stream, 1)) for stream in streams]
+            # Each is copied before the next is drawn, as iterators may fill one buffer.
+            items = [
+                [copied(argument.convert(item, self.name(client))) for item in itertools.islice(stream, 1)]
+                for argument, stream in zip(self.arguments, streams)
+            ]
             if not all(items) or client == self.num_clients:
                 self.check_counts([(x, client + len(item)) for x, item in zip(self.arguments, items)], unfinished=True)
                 return
-            yield tuple(x.convert(item[0], self.name(client)) for x, item in zip(self.arguments, items))
+            yield tuple(item for (item,) in items)
 
 
 def count_here(shards: Sequence[Shard]) -> Sequence[int]:
@@ -182,9 +200,10 @@ def check_total(total: int, num_clients: int | None) -> None:
 
 def _cut_like(argument: ClientArgument, sharded: ClientArgument, counts: Sequence[int]) -> list[Any]:
     """Cuts an argument, such as the clients' states, where another's shards end."""
-    members = argument.members if isinstance(argument.members, Columns) else list(argument.members)
+    members, whole = argument.members, Shard(None, (), ())
+    members = members if isinstance(members, Columns | list | tuple) else argument.own(whole.name)
     ends = [0, *itertools.accumulate(counts)]
-    Shard(None, (), ()).check_counts([(argument, len(members)), (sharded, ends[-1])])
+    whole.check_counts([(argument, len(members)), (sharded, ends[-1])])
     return [members[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
@@ -217,6 +236,16 @@ def _columns(value: Any, type_: Type, axes: int, counts: list[int]) -> Any:
             raise Mismatch(f"the numbers of {what} differ: it has {size}, but the fields before it have {count}")
     counts[:axes] = array.shape[:axes]
     return array
+
+
+def _own_arrays(arrays: Any) -> Any:
+    """Copies, but of a file that is mapped for reading, which may be larger than memory."""
+    if isinstance(arrays, tuple):
+        return tuple(map(_own_arrays, arrays))
+    owner = arrays
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return arrays if isinstance(owner, mmap.mmap) and not arrays.flags.writeable else arrays.copy()
 
 
 def _cut(arrays: Any, clients: slice) -> Any:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.language.arrays import MASKED, has_masked, is_frame
 from rewriter.language.containers import Fields, pack
 from rewriter.language.types import SequenceType, StructType, TensorType, Type, named_fields
+from rewriter.language.values import copied
 from rewriter.ops import Array
 
 
@@ -49,13 +51,18 @@ def from_python(value: Any, type_: Type) -> Any:
         parts = zip(type_.names, type_.parts, fields_of(value, type_))
     else:
         parts = ((None, type_.parts[0], element) for element in items_of(value, type_))
-    converted = []
+    converted, may_refill = [], isinstance(type_, SequenceType) and not is_at_hand(value)
     for index, (name, part, field) in enumerate(parts):
         try:
-            converted.append(from_python(field, part))
+            converted.append(copied(from_python(field, part)) if may_refill else from_python(field, part))
         except Mismatch as mismatch:
             raise mismatch.inside(name or index) from None
     return tuple(converted) if isinstance(type_, StructType) else converted
+
+
+def is_at_hand(items: Any) -> bool:
+    """Whether all the items exist at once. Any other iterable may hand out one buffer again and again."""
+    return isinstance(items, list | tuple | np.ndarray)
 
 
 def to_python(value: Any, type_: Type) -> Any:
@@ -75,7 +82,7 @@ def fields_of(value: Any, struct: StructType) -> Sequence[Any]:
     elif isinstance(value, np.ndarray | np.void) and value.dtype.names:
         named = {name: value[name] for name in value.dtype.names}
     else:
-        named = named_fields(value)
+        named = columns_of(value) if is_frame(value) else named_fields(value)
     if named is not None and (None not in struct.names or isinstance(value, Mapping)):
         if len(named) != len(struct) or not all(name in named for name in struct.names):
             if None in struct.names:
@@ -92,6 +99,13 @@ def fields_of(value: Any, struct: StructType) -> Sequence[Any]:
     return fields
 
 
+def columns_of(frame: Any) -> dict[str, Any]:
+    labels = list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
+    if len(set(labels)) < len(labels):
+        raise Mismatch(f"two columns of the data frame have one name: {labels!r:.200}")
+    return {label: frame[label] for label in labels}
+
+
 def items_of(value: Any, type_: Type) -> Iterable[Any]:
     """Checks that a value can stand for a sequence, or for one member at each client."""
     item = "element" if isinstance(type_, SequenceType) else "client"
@@ -101,6 +115,9 @@ def items_of(value: Any, type_: Type) -> Iterable[Any]:
         )
         advice = "or rw.Stacked of it if the clients are on axis 0" if stacked else "such as its values()"
         raise wrong(type_, value, f"give a list with one item for each {item}, {advice}")
+    if is_frame(value):
+        advice = ", rw.Stacked of it to bind its columns to fields, or rw.clients_from_table" * (item == "client")
+        raise wrong(type_, value, f"give one of its columns, or its to_numpy() for one {item} in each row{advice}")
     indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
     scalar = isinstance(value, str | bytes | np.generic) or getattr(value, "ndim", 1) == 0
     if scalar or not (indexed or isinstance(value, Iterable)):
@@ -127,8 +144,8 @@ def to_array(value: Any, type_: TensorType) -> Array:
     """The value as an array of whichever dtype loses nothing."""
     if type(value) is np.ndarray and value.dtype.kind != "O":
         return value
-    if hasattr(value, "mask") and np.ma.is_masked(value):
-        raise wrong(type_, value, "it has masked elements; fill them first")
+    if has_masked(value.tolist() if type(value) is np.ndarray else value):
+        raise wrong(type_, value, MASKED)
     try:
         array = np.asarray(value)
         if array.dtype.kind == "O":

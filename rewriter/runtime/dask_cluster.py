@@ -1,8 +1,8 @@
 """A Dask scheduler and its workers, as child processes that listen on loopback alone.
 
 Dask's `LocalCluster` would run the user's script again in each worker, change this process's environment, and pass
-Ctrl-C on to the workers. These children run this module instead, and end when their standard input does, so they do
-not outlive a driver that is killed.
+Ctrl-C on to the workers. These children run this module instead, and watch the driver, so they do
+not outlive one that is killed.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import dask
+import psutil
 from distributed import Client, Scheduler, Worker
 
 _STARTING_SECONDS = 120
@@ -73,7 +74,7 @@ def local_cluster(size: int) -> Iterator[Client]:
 
 def _start(role: str, folder: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", __name__, role, folder],
+        [sys.executable, "-P", "-u", "-m", __name__, role, folder, str(os.getpid())],
         bufsize=0,
         stdin=subprocess.PIPE,
         # What a worker prints goes to standard error, and so stays out of the driver's results.
@@ -109,13 +110,14 @@ def _end(children: list[subprocess.Popen[bytes]]) -> None:
             pass
 
 
-async def _serve(role: str, folder: str) -> None:
+async def _serve(role: str, folder: str, driver: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     dask.config.set({**_CONFIG, "temporary-directory": folder})
     # An error in a task is raised in the driver, and a lost worker is no news.
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    watcher = threading.Thread(target=_end_with_driver, args=(int(driver), folder), daemon=True)
+    watcher.start()
     address = sys.stdin.readline().strip() if role == "worker" else ""
-    threading.Thread(target=_end_with_driver, args=(folder,), daemon=True).start()
     server: Any
     if role == "scheduler":
         server = await Scheduler(**_LOOPBACK)
@@ -124,12 +126,16 @@ async def _serve(role: str, folder: str) -> None:
         # With a memory limit, a worker would pause for good at a large shard, as it has nothing to spill.
         server = await Worker(address, nthreads=1, memory_limit=0, **_LOOPBACK)
     else:
-        return
+        return watcher.join()
     await server.finished()
 
 
-def _end_with_driver(folder: str) -> None:
-    os.read(0, 1)
+def _end_with_driver(pid: int, folder: str) -> None:
+    """It polls. On Windows, a thread that waits on a piped standard input stalls the loading of NumPy's libraries."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        driver = psutil.Process(pid)
+        while driver.is_running() and driver.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.1)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 

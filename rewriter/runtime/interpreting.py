@@ -59,7 +59,7 @@ class _Call:
                 for client, row in enumerate(shard.load().rows()):
                     positions.append((shard.index or 0, client))
                     for column, member in zip(members.values(), row):
-                        column.append(copied(member))
+                        column.append(member)
             check_total(len(positions), self.clients.number)
             self.clients = Clients(len(positions), self.clients.topology, self.clients.positions or positions)
 

@@ -1,6 +1,6 @@
 """From Python and NumPy to terms."""
 
-from rewriter.tracing import numpy_api, random
+from rewriter.tracing import numpy_api
 from rewriter.tracing.control_flow import cond, scan, while_loop
 from rewriter.tracing.functions import call, is_traced_call
 from rewriter.tracing.intrinsics import (
@@ -46,7 +46,6 @@ __all__ = [
     "is_traced_call",
     "logsumexp",
     "numpy_api",
-    "random",
     "scan",
     "scatter_add",
     "sequence_map",

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.language.arrays import unmasked
 from rewriter.tracing.numpy_api import reductions
 from rewriter.tracing.numpy_api.registry import promote, to_axis
 from rewriter.tracing.tensors import Tensor, as_tensor, holds_tensor, operation
@@ -15,9 +16,9 @@ def scatter_add(x: Any, indices: Any, updates: Any, axis: int = 0) -> Any:
     if holds_tensor((x, indices, updates)):
         base, added = promote(as_tensor(x), updates)
         return operation("scatter_add", base, as_tensor(indices), added, axis=to_axis(axis, base.ndim))
-    updates = updates if isinstance(updates, int | float) else np.asarray(updates)
-    result = np.array(x, np.result_type(np.asarray(x), updates))
-    places: Any = (*[slice(None)] * to_axis(axis, result.ndim), np.asarray(indices))
+    updates = updates if isinstance(updates, int | float) else unmasked(updates)
+    result = np.array(x, np.result_type(unmasked(x), updates))
+    places: Any = (*[slice(None)] * to_axis(axis, result.ndim), unmasked(indices))
     np.add.at(result, places, updates)
     return result
 
@@ -26,7 +27,7 @@ def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     """`log(sum(exp(x)))`, without overflow."""
     if holds_tensor(x):
         return reductions.logsumexp(x, axis, keepdims=keepdims)
-    x = np.asarray(x)
+    x = unmasked(x)
     x = x if x.dtype.kind == "f" else x.astype(np.float64)
     peak = x.max(axis, keepdims=True, initial=-np.inf)
     shift = np.where(np.isfinite(peak), peak, 0)

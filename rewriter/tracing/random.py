@@ -1,7 +1,4 @@
-"""Random numbers from explicit keys, for simulation: the same key always gives the same numbers.
-
-A key is a uint32[2]. Use each once, and `split` it for more. Everything here also works on plain arrays.
-"""
+"""What `rewriter.random` offers."""
 
 import math
 from typing import Any
@@ -18,8 +15,6 @@ from rewriter.tracing.numpy_api.registry import numpy_dtype, static
 from rewriter.tracing.numpy_api.shapes import positions, to_sizes
 from rewriter.tracing.tensors import Tensor, as_tensor, holds_tensor, operation
 from rewriter.tracing.values import intrinsic, to_python
-
-__all__ = ["KEY", "client_keys", "integers", "key", "normal", "permutation", "split", "uniform"]
 
 KEY = TensorType(np.uint32, [2])
 

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from rewriter.language.arrays import unmasked
 from rewriter.language.terms import Literal, Operation, Term
 from rewriter.language.types import TensorType, to_dtype
 from rewriter.ops import Attribute, Shape
@@ -363,7 +364,7 @@ def as_tensor(value: Any) -> Tensor:
         return cast(value, (np.bool_, np.int64, np.float64)[kind_order(value)]) if value.weak else value
     if isinstance(value, list | tuple) and holds_tensor(value):
         return HANDLERS[np.stack](value)  # type: ignore[no-any-return]
-    array = np.asarray(value)
+    array = unmasked(value)
     if array.dtype.kind == "O":
         raise TypeError(f"a tensor is wanted, not {value!r}")
     return Tensor(Literal(array))

@@ -95,6 +95,15 @@ def test_the_flights_example_agrees_with_the_pooled_table(command, column):
     assert late["arrivals"] == [sum(delay > minutes for delay in delays) for minutes in late["over_minutes"]]
 
 
+def test_the_flights_example_keeps_a_small_variance_beside_a_large_mean(command):
+    """These are the values of NIST's NumAcc4, in a file with no header."""
+    delays = ["10000000.2", *["10000000.1", "10000000.3"] * 500, "NA"]
+    Path("delays").write_text("".join(f"{row // 7},{delay}\n" for row, delay in enumerate(delays)))
+    table = ["--data", "delays", "--client-column", "plane", "--names", "plane, arr_delay"]
+    result = strict_json(command("run", FLIGHTS[0], *table, "--json").out)
+    assert result["variance"] == pytest.approx(0.01 * 1000 / 1001, rel=1e-7)
+
+
 def test_the_flights_example_in_a_process_of_its_own():
     done = subprocess.run(
         [sys.executable, "-m", "rewriter", "run", *FLIGHTS, "tailnum"], capture_output=True, text=True

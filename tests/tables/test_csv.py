@@ -155,10 +155,9 @@ def test_wide_integers_are_exact(read):
     assert clients[0]["n"].tolist() == [2**64 - 1, 2**53 + 1]
 
 
-@pytest.mark.parametrize("dtype", [bool, str])
-def test_only_a_float_column_may_have_an_empty_cell(read, dtype):
+def test_a_truth_cannot_be_missing(read):
     with pytest.raises(ValueError, match="row 3, column 'x': the cell is empty or NA"):
-        read("user_id,x\na,yes\na,\n", {"x": dtype})
+        read("user_id,x\na,yes\na,\n", {"x": bool})
 
 
 def test_a_header_alone_gives_no_clients(read):
@@ -194,3 +193,52 @@ def test_a_long_file_whose_cells_seldom_repeat(tmp_path):
         path.write_text("\n".join([*lines, last]))
         with pytest.raises(ValueError, match=problem):
             rw.clients_from_table(path, "id", {"x": np.int32})
+
+
+@pytest.mark.parametrize("columns", [None, {"x": str}])
+def test_missing_text_is_read_as_it_is_written(read, columns):
+    assert read("user_id,x\na,yes\na,\na,NA\n", columns)[0]["x"].tolist() == ["yes", "", "NA"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["clean", "utf-16", "byte order mark", "decimal commas", "quotes", "blank rows"])
+def test_names_can_be_given_whether_or_not_the_file_has_them(read, name):
+    text = SAME[name] if isinstance(SAME[name], str) else SAME[name].decode("utf-16")
+    for content in (text, text.partition("\n")[2]):
+        np.testing.assert_equal(list(read(content, names=["user_id", "age", "score"])), EXPECTED)
+
+
+def test_names_must_fit_the_rows(read):
+    with pytest.raises(ValueError, match="row 1 has 4 cells, but the header has 3"):
+        read("a,1,2,3\n", names=["user_id", "age", "score"])
+    with pytest.raises(ValueError, match="row 2, column 'age'"):
+        read("a,1,2\nb,x,3\n", names=["user_id", "age", "score"])
+    with pytest.raises(TypeError, match="names is a list"):
+        read("a,1,2\n", names="user_id,age,score")
+    with pytest.raises(ValueError, match="with no header"):
+        rw.clients_from_table({"id": [1]}, "id", names=["id"])
+
+
+@pytest.mark.parametrize("column", ["5", "2", "user"])
+def test_a_row_of_data_is_not_taken_for_the_header(tmp_path, column):
+    (tmp_path / "ratings").write_text("5,10,3\n6,11,2\n5,12,4\n")
+    with pytest.raises(ValueError, match=r"looks like data.* --names or names="):
+        rw.clients_from_table(tmp_path / "ratings", column)
+
+
+def test_rows_like_data_above_the_header_are_not_dropped_silently(read):
+    with pytest.warns(UserWarning, match="row 2 is taken for the header"):
+        read("a,1,2\n" + CLEAN)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("header", "column"), [("0,1,2", "0"), ("id,2019,2020", "id")])
+def test_a_header_may_hold_numbers(tmp_path, header, column):
+    (tmp_path / "table").write_text(f"{header}\na,5,6\n")
+    assert rw.clients_from_table(tmp_path / "table", column).ids == ["a"]
+
+
+@pytest.mark.parametrize("label", ["Total", "GRAND TOTAL:", "007 Total", "Sum", "All"])
+def test_a_total_row_is_pointed_out(read, label):
+    with pytest.warns(UserWarning, match=f"{label}.* is read as a client"):
+        read(f"{CLEAN}{label},1108,\n")

@@ -4,6 +4,7 @@ import decimal
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -68,3 +69,48 @@ def test_what_is_not_a_table(tmp_path):
         rw.clients_from_table({"id": [1, 2], "x": [[1], [1, 2]]}, "id")
     with pytest.raises(TypeError, match="a table is a file's path"):
         rw.clients_from_table([1, 2], "id")
+
+
+@pytest.mark.parametrize("kind", [pl.String, pl.Categorical, pl.Enum(["b", "a"])])
+@pytest.mark.parametrize("form", [lambda x: x, pl.DataFrame.to_dict, pl.DataFrame.to_arrow, pl.DataFrame.lazy])
+def test_polars_columns(kind, form):
+    part = pl.DataFrame({"id": ["a", "b"], "note": [None, "a"], "x": [[1], [2]]}).cast({"id": kind, "note": kind})
+    clients = rw.clients_from_table(form(pl.concat([part, part], rechunk=False)), "id")
+    assert clients.ids == ["a", "b"]
+    np.testing.assert_equal(list(clients), [{"note": ["", ""], "x": [[1], [1]]}, {"note": ["a", "a"], "x": [[2], [2]]}])
+
+
+@pytest.mark.parametrize("users", [["007", "7"], [10, 2], ["a b", "c/d"]])
+def test_a_folder_of_parquet_files(tmp_path, users):
+    frame = pd.DataFrame({"user": users * 2, "year": [2020, 2020, 2021, 2021], "x": [1.0, 2.0, 3.0, 4.0]})
+    frame.to_parquet(tmp_path, partition_cols=["user", "year"])
+    (tmp_path / "_SUCCESS").touch()
+    clients = rw.clients_from_table(tmp_path, "user")
+    assert clients.ids == users
+    np.testing.assert_equal(list(clients), [{"x": [1, 3], "year": [2020, 2021]}, {"x": [2, 4], "year": [2020, 2021]}])
+
+
+def test_the_files_of_a_folder_may_differ_in_their_columns(tmp_path):
+    with pytest.raises(ValueError, match="holds no Parquet file"):
+        rw.clients_from_table(tmp_path, "id")
+    pq.write_table(pa.table({"id": [1], "x": [1]}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"x": [1.5], "id": [1], "y": [2.0]}), tmp_path / "1.parquet")
+    np.testing.assert_equal(list(rw.clients_from_table(tmp_path, "id")), [{"x": [1, 1.5], "y": [np.nan, 2]}])
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(ValueError, match="Delta Lake"):
+        rw.clients_from_table(tmp_path, "id")
+
+
+def test_a_masked_cell_is_missing_and_a_frame_of_columns_is_a_matrix():
+    masked = np.ma.array([1.0, 9.0], mask=[0, 1])
+    table = {"id": [1, 1], "x": masked, "rows": [masked, masked], "frame": pd.DataFrame([[5, 6], [7, 8]])}
+    expected = {"x": [1, np.nan], "rows": [[1, np.nan]] * 2, "frame": [[5, 6], [7, 8]]}
+    np.testing.assert_equal(rw.clients_from_table(table, "id")[0], expected)
+
+
+def test_one_long_text_does_not_widen_the_others():
+    clients = rw.clients_from_table({"id": [0] * 9_999 + [1], "note": ["a" * 2_000] + ["b"] * 9_999}, "id")
+    assert clients[0]["note"].nbytes < 200_000
+    notes = rw.FederatedType({"note": rw.TensorType(str, [None])}, rw.CLIENTS)
+    assert rw.federated_computation(notes)(lambda x: x)(clients[1:])[0]["note"].tolist() == ["b"]
+    assert clients[0]["note"][:2].tolist() == ["a" * 2_000, "b"]

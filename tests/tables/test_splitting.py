@@ -3,6 +3,9 @@
 from collections import namedtuple
 
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import rewriter as rw
@@ -50,3 +53,16 @@ def test_containers_are_kept():
 def test_refusals(arrays, num_clients, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         rw.split_among_clients(arrays, num_clients, **options)
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_data_frame_is_split_as_a_dict_of_its_columns(frame):
+    columns = {"age": np.arange(6), "site": np.array(list("aabbcc"))}
+    table = frame(columns)
+    clients = rw.split_among_clients(table, 2, labels=table["site"], alpha=1.0)
+    np.testing.assert_equal(clients, rw.split_among_clients(columns, 2, labels=columns["site"], alpha=1.0))
+
+
+def test_masks_are_dealt_with_their_rows():
+    clients = rw.split_among_clients(np.ma.masked_greater(np.arange(6), 3), 2)
+    assert sum(client.sum() for client in clients if client.count()) == 6

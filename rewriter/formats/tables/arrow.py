@@ -1,29 +1,53 @@
-"""Parquet files and data frames, through Arrow."""
+"""Parquet files, folders of them, and data frames, through Arrow."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from rewriter.formats.tables.columns import Column, NumberColumn, Table, TextColumn, find_columns
+from rewriter.language.arrays import has_masked, is_frame
 
 
 def read_parquet(path: Path, client_column: str, wanted: Sequence[str] | None) -> Table:
+    """Reads a file, or a folder of them. A subfolder that is named `year=2020` adds a column to its files."""
+    import pyarrow.dataset as ds
+
+    if (path / "_delta_log").exists():
+        raise ValueError("it is a Delta Lake table, whose folder also holds deleted rows; give it as a data frame")
     try:
-        with pq.ParquetFile(path) as file:
-            header = file.schema_arrow.names
-            positions = find_columns(header, client_column, wanted)
-            table = file.read([header[position] for position in set(positions.values())])
+        found = ds.dataset(path, partitioning="hive")
+        if not found.files:
+            raise ValueError("the folder holds no Parquet file")
+        stored = pa.unify_schemas(
+            [file.physical_schema for file in found.get_fragments()], promote_options="permissive"
+        )
+        # Arrow would read the folders `id=007` and `id=7` as one number.
+        keys = pa.schema([(name, pa.string()) for name in found.schema.names if name not in stored.names])
+        schema = pa.schema([*stored, *keys])
+        positions = find_columns(schema.names, client_column, wanted)
+        files = ds.dataset(path, schema, partitioning=ds.partitioning(keys, flavor="hive"))
+        table = files.to_table([schema.names[position] for position in set(positions.values())])
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"it cannot be read as Parquet: {error}") from None
-    return _table({name: table[header[position]] for name, position in positions.items()})
+    columns = {name: _from_folders(table[name]) if name in keys.names else table[name] for name in table.column_names}
+    return _table({name: columns[schema.names[position]] for name, position in positions.items()})
+
+
+def _from_folders(texts: Any) -> Any:
+    """Whole numbers, if that is what they were written from."""
+    with suppress(pa.ArrowInvalid):
+        if (numbers := texts.cast(pa.int64())).cast(texts.type).equals(texts):
+            return numbers
+    return texts
 
 
 def read_frame(frame: Any, client_column: str, wanted: Sequence[str] | None) -> Table:
-    """Reads a dict of columns, a pandas frame, or any table that Arrow can take."""
+    """Reads a dict of columns, a pandas frame, a lazy Polars frame, or any table that Arrow can take."""
+    frame = frame.collect() if hasattr(type(frame), "collect_schema") and not is_frame(frame) else frame
     if isinstance(frame, Mapping) or hasattr(frame, "reset_index"):
         if not isinstance(frame, Mapping) and client_column in frame.index.names and client_column not in frame:
             frame = frame.reset_index(client_column)
@@ -51,14 +75,22 @@ def _table(stored: Mapping[str, Any]) -> Table:
 
 
 def _column(cells: Any) -> Column:
+    cells = np.asarray(cells) if is_frame(cells) else cells
     if isinstance(cells, np.ndarray) and cells.ndim > 1 and cells.dtype.kind in "biuf":
         return NumberColumn(np.ma.getdata(cells), np.ma.getmaskarray(cells))
+    if hasattr(cells, "to_arrow"):
+        cells = cells.to_arrow()
     if not isinstance(cells, pa.Array | pa.ChunkedArray):
+        if has_masked(cells) and not isinstance(cells, np.ndarray):
+            return _column(np.ma.stack(cells))
         cells = pa.array(cells, from_pandas=True)
+    if pa.types.is_dictionary(cells.type):
+        # Arrow cannot take from string views, in which Polars keeps its categories.
+        plain = pa.large_string() if cells.type.value_type == pa.string_view() else cells.type.value_type
+        chunks = getattr(cells, "chunks", [cells])
+        cells = pa.chunked_array([chunk.dictionary.cast(plain).take(chunk.indices) for chunk in chunks], plain)
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.combine_chunks()
-    if pa.types.is_dictionary(cells.type):
-        cells = cells.dictionary_decode()
     kind = cells.type
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         filled = cells.fill_null(False if pa.types.is_boolean(kind) else 0) if cells.null_count else cells

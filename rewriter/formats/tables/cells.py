@@ -33,7 +33,11 @@ _NUMBER = {
     for mark, other in _OTHER_MARK.items()
 }
 _TO_PLAIN = {mark: str.maketrans(mark, ".", f"{other} '\u2019\xa0\u202f") for mark, other in _OTHER_MARK.items()}
-_ONLY_FLOATS = "the cell is empty or NA, which only a float column can hold"
+_MANY_CHARACTERS = 2**22
+_TOTAL = re.compile(
+    r"\b(?:sub)?total[se]?\b|^(?:sum|summe|gesamt|all|overall|average|mean|合計|合计|итого)\W*$", re.IGNORECASE
+)
+_MISSING = "the cell is empty or NA, which only a column of floats or text can hold"
 
 
 class BadCell(ValueError):
@@ -77,6 +81,11 @@ def lookalikes(ids: Sequence[Any]) -> tuple[str, str] | None:
     return None
 
 
+def totals(ids: Sequence[Any]) -> list[str]:
+    """The ids that a spreadsheet would give to a row that sums up the others."""
+    return [id_ for id_ in ids if isinstance(id_, str) and _TOTAL.search(id_)]
+
+
 def read_cells(column: Column, rows: Array, dtype: np.dtype[Any] | None, decimal: str | None) -> Array:
     """The cells at the rising indices `rows`. With no dtype, the column's own, or the first that fits all its text."""
     if isinstance(column, NumberColumn):
@@ -99,8 +108,8 @@ def read_cells(column: Column, rows: Array, dtype: np.dtype[Any] | None, decimal
         return values
 
     if dtype.kind == "U":
-        values = each(lambda text: _text(text, _NO_TEXT if column.separator else set()), texts)
-    elif dtype.kind == "b":
+        return _texts([text or "" for text in texts], codes)
+    if dtype.kind == "b":
         values = each(_truth, texts)
     else:
         numerals = list(map(_numeral, texts))
@@ -188,7 +197,7 @@ def _decimal_marks(numerals: Sequence[str | None], separator: str | None) -> str
 def _number(numeral: str | None, marks: str, limits: "np.iinfo[Any] | np.finfo[Any]") -> float:
     if numeral is None:
         if isinstance(limits, np.iinfo):
-            raise ValueError(_ONLY_FLOATS)
+            raise ValueError(_MISSING)
         return np.nan
     readings = {numeral.translate(_TO_PLAIN[mark]) for mark in marks if _NUMBER[mark].fullmatch(numeral)}
     if len(readings) > 1 and isinstance(limits, np.iinfo):
@@ -219,16 +228,18 @@ def _number(numeral: str | None, marks: str, limits: "np.iinfo[Any] | np.finfo[A
 
 def _truth(text: str | None) -> bool:
     if text is None or text in _NO_TEXT:
-        raise ValueError(_ONLY_FLOATS)
+        raise ValueError(_MISSING)
     if text.lower() not in _TRUTHS:
         raise ValueError(f"{text!r:.80} is neither true nor false")
     return _TRUTHS[text.lower()]
 
 
-def _text(text: str | None, absent: set[str]) -> str:
-    if text is None or text in absent:
-        raise ValueError(_ONLY_FLOATS)
-    return text
+def _texts(texts: list[str], codes: Array) -> Array:
+    """In NumPy's usual strings every cell is as wide as the widest, so one long cell could exhaust the memory."""
+    sizes = np.array(list(map(len, texts)), np.int64)
+    padded = sizes.max(initial=0) * len(codes)
+    is_lopsided = padded > _MANY_CHARACTERS and padded > 8 * (sizes + 1)[codes].sum()
+    return np.array(texts, np.dtypes.StringDType() if is_lopsided else str)[codes]
 
 
 def _cast(values: Array, is_null: Array, dtype: np.dtype[Any] | None) -> Array:
@@ -239,7 +250,7 @@ def _cast(values: Array, is_null: Array, dtype: np.dtype[Any] | None) -> Array:
     if dtype is None:
         dtype = DTYPES["float64"] if is_null.any() and values.dtype.kind != "f" else values.dtype
     if dtype.kind != "f":
-        refuse(is_null | (values != values), lambda _: _ONLY_FLOATS)
+        refuse(is_null | (values != values), lambda _: _MISSING)
     with np.errstate(all="ignore"):
         cast = values.astype(dtype)
         if dtype.kind == "f":

@@ -16,19 +16,19 @@ from rewriter.formats.tables.delimited import read_csv
 from rewriter.ops import Array
 
 
-def read_table(table: Any, client_column: str, wanted: Sequence[str] | None) -> Table:
-    if not isinstance(table, str | os.PathLike):
-        return read_frame(table, client_column, wanted)
-    path = Path(table).expanduser()
-    if not _is_parquet(path):
-        return read_csv(path.read_bytes(), client_column, wanted)
-    return read_parquet(path, client_column, wanted)
+def read_table(table: Any, client_column: str, wanted: Sequence[str] | None, names: Sequence[str] | None) -> Table:
+    path = Path(table).expanduser() if isinstance(table, str | os.PathLike) else None
+    if path and not _is_parquet(path):
+        return read_csv(path.read_bytes(), client_column, wanted, names)
+    if names is not None:
+        raise ValueError("its columns have names already; only a CSV file with no header takes others")
+    return read_parquet(path, client_column, wanted) if path else read_frame(table, client_column, wanted)
 
 
 def _is_parquet(path: Path) -> bool:
     """A pipe is not looked into, as it can be read only once."""
     if not path.is_file():
-        return False
+        return path.is_dir()
     with path.open("rb") as file:
         return file.read(4) == b"PAR1"
 

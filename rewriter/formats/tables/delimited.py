@@ -8,6 +8,7 @@ import io
 import itertools
 import lzma
 import re
+import warnings
 import zipfile
 import zlib
 from collections import defaultdict
@@ -33,12 +34,14 @@ _JOINT = "\x1f"
 _BLANKS = f" \t\xa0\x1a\ufeff{_JOINT}"
 _QUOTED = r'"[^"]*(?:""[^"]*)*"'
 _LINE = re.compile(rb"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
+_NUMERAL = re.compile(r" *[-+]?\d+(?:[.,]\d+)? *")
 _LINES_ABOVE_HEADER = 100
 _LONG_LINE = f"a line is longer than {MAX_LINE_BYTES - 1:,} bytes"
 _NOT_CSV = "it is not a CSV or Parquet file; export a workbook as CSV"
 
 
-def read_csv(content: bytes, client_column: str, wanted: Sequence[str] | None) -> Table:
+def read_csv(content: bytes, client_column: str, wanted: Sequence[str] | None, names: Sequence[str] | None) -> Table:
+    """`names` are those of the columns of a file that has no header."""
     try:
         text = to_utf_8(_unpacked(content))
         top = [line.group().decode() for line in itertools.islice(_LINE.finditer(text), _LINES_ABOVE_HEADER)]
@@ -46,11 +49,17 @@ def read_csv(content: bytes, client_column: str, wanted: Sequence[str] | None) -
         raise ValueError(f"it is damaged: {error}") from None
     if not any(map(str.strip, top)):
         raise ValueError("it is empty, with not even a row of column names")
-    skipped, separator = _find_header(top, [client_column, *(wanted or ())])
-    header = _cells(top[skipped:], separator)
-    body = _well_quoted(text[len("".join(top[:skipped]).encode()) :], separator, skipped + 1)
+    if names is None:
+        skipped, separator = _find_header(top, [client_column, *(wanted or ())])
+        header = _cells(top[skipped:], separator)
+        _check_header(header, client_column, _cells(top[:skipped][-1:], separator), skipped + 1)
+        text = text[len("".join(top[:skipped]).encode()) :]
+    else:
+        skipped, header = -1, list(names)
+        separator = _find_separator(top, len(header))
+        text = separator.join(['"' + name.replace('"', '""') + '"' for name in names]).encode() + b"\n" + text
     positions = find_columns([name.strip() for name in header], client_column, wanted)
-    table, rows = _data(body, separator, header, skipped + 1)
+    table, rows = _data(_well_quoted(text, separator, skipped + 1), separator, header, skipped + 1)
     return Table(
         {name: TextColumn(table[position].combine_chunks(), separator) for name, position in positions.items()}, rows
     )
@@ -87,7 +96,7 @@ def _unpacked(content: bytes) -> bytes:
 def _cells(lines: list[str], separator: str) -> list[str]:
     """The row that starts on the first of these lines."""
     try:
-        return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+        return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), [])
     except csv.Error:
         return []
 
@@ -101,6 +110,28 @@ def _find_header(lines: list[str], names: Sequence[str]) -> tuple[int, str]:
         return len(keys.intersection(map(loosely, cells))), len(cells)
 
     return max(itertools.product(range(len(lines)), _SEPARATORS), key=merit)
+
+
+def _check_header(header: list[str], client_column: str, above: list[str], row: int) -> None:
+    """A row of data can pass for the header, and the rows above it for titles."""
+    cells = [cell.strip() for cell in header if cell.strip()]
+    advice = "if the table has no header, name its columns with --names or names="
+    # pandas numbers the columns that have no names.
+    is_numbered = not any(above) and any(cells == [str(i + first) for i in range(len(cells))] for first in (0, 1))
+    is_found = loosely(client_column) in map(loosely, cells)
+    suspects = [client_column] if is_found else cells
+    if not is_numbered and any(map(_NUMERAL.fullmatch, suspects)):
+        problem = "" if is_found else f"there is no column {client_column!r}, and "
+        raise ValueError(f"{problem}row {row} looks like data, not like a header: {cells!r:.200}; {advice}")
+    if is_found and len(above) == len(header) and all(above) and any(map(_NUMERAL.fullmatch, above)):
+        warnings.warn(f"row {row} is taken for the header, and the rows above it are left out; {advice}", stacklevel=5)
+
+
+def _find_separator(lines: list[str], width: int) -> str:
+    """The one that cuts the most lines into this many cells, or else into the most."""
+    widths = {separator: [len(_cells([line], separator)) for line in lines] for separator in _SEPARATORS}
+    # Commas may be decimal marks, so they lose a tie.
+    return max(reversed(widths), key=lambda each: (widths[each].count(width), sum(widths[each])))
 
 
 def _well_quoted(text: bytes, separator: str, first_row: int) -> bytes:

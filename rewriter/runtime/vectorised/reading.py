@@ -11,8 +11,8 @@ from rewriter.language.limits import MAX_RANK
 from rewriter.language.types import SequenceType, StructType, TensorType, Type, leaves
 from rewriter.language.values import copied
 from rewriter.ops import Array
-from rewriter.runtime.cohort import ClientArgument, Columns, Shard, first_array
-from rewriter.runtime.conversion import Mismatch, cast, fields_of, fits, items_of, to_tensor
+from rewriter.runtime.cohort import SCALARS, ClientArgument, Columns, Shard, first_array
+from rewriter.runtime.conversion import Mismatch, cast, fields_of, fits, from_python, to_tensor
 
 # Python objects take many times the memory of their batch, so an iterator is drawn this many at a time.
 _DRAW = 8192
@@ -42,10 +42,15 @@ class Reader:
         if self._iterator is None:
             return self.argument.members[self.done : self.done + most]
         items = itertools.islice(self._iterator, min(most, _DRAW))
-        if isinstance(self.member, TensorType) and not self.member.shape:
-            return list(items)
         # An iterator may fill the same buffer for every client.
+        if isinstance(self.member, TensorType) and not self.member.shape:
+            return [
+                item if isinstance(item, SCALARS) else self._own(item, i) for i, item in enumerate(items, self.done)
+            ]
         return [copied(member) for member in self._one_by_one(items)]
+
+    def _own(self, item: Any, client: int) -> Any:
+        return copied(self.argument.convert(item, self.shard.name(client)))
 
     def _one_by_one(self, items: Any) -> Iterator[Any]:
         for client, item in enumerate(items, self.done):
@@ -113,7 +118,7 @@ def _from_items(items: Sequence[Any], type_: Type) -> list[Batch]:
         if kinds == {np.ndarray} and isinstance(element, TensorType) and _are_rows(items, element):
             pool = _from_columns(np.concatenate(items), element)
         else:
-            items = items if kinds <= {list, tuple} else [list(items_of(item, type_)) for item in items]
+            items = items if kinds <= {list, tuple} else [from_python(item, type_) for item in items]
             elements = list(itertools.chain.from_iterable(items))
             pool = _from_items(elements, element) if elements else []
         return [Sequences.packed(np.fromiter(map(len, items), np.int64), pool)]
@@ -124,8 +129,6 @@ def _from_items(items: Sequence[Any], type_: Type) -> list[Batch]:
         if not (forms and all(dtype == type_.dtype and fits(shape, type_) for dtype, shape in forms)):
             items = [to_tensor(item, type_) for item in items]
         return [ragged([np.asarray(item, order="C") for item in items])]
-    if any(hasattr(kind, "mask") for kind in kinds):
-        items = [to_tensor(item, type_) for item in items]
     if len(type_.shape) == MAX_RANK:  # No type has room for one more axis.
         return [np.stack([to_tensor(item, type_) for item in items])]
     return [to_tensor(items, TensorType(type_.dtype, (len(items), *type_.shape)))]
