@@ -84,6 +84,33 @@ def test_through_computations_closures_and_function_arguments():
     assert_differentiates(loss, ROWS[0])
 
 
+def test_beside_a_function_whose_body_is_not_known():
+    scalar = rw.FunctionType(np.float64, np.float64)
+
+    @rw.local_computation(rw.FunctionType((scalar, np.float64), np.float64), np.float64)
+    def slope(apply, x):
+        return rw.grad(lambda w: w * rw.stop_gradient(apply(lambda v: v * w, w)))(x)
+
+    assert slope(lambda f, v: f(f(v)), 2.0) == 8
+    with pytest.raises(TypeError, match="a function whose body is not known"):
+        rw.local_computation(lambda f, x: rw.grad(lambda w: f(w))(x), scalar, np.float64)
+
+
+def test_through_generic_calls():
+    text = "(x:float64 -> generic_multiply(generic_plus(<x,sin(x)>,<x,x>),x)[1])"
+    program = rw.Computation(rw.parse(text))
+    assert_differentiates(lambda x: program(x), np.array(0.7))
+
+
+def test_work_that_two_branches_share_adds_no_nan_where_neither_is_taken():
+    def loss(x):
+        root = np.log(x) * np.sqrt(x)
+        return rw.cond(x > 0, lambda: root, lambda: x) + rw.cond(x > 1, lambda: 2 * root, lambda: x)
+
+    assert rw.grad(loss)(-1.0) == 2
+    assert_differentiates(loss, np.array(3.0))
+
+
 def test_through_a_parsed_program_with_blocks_and_shadowing():
     text = "(x:float64 -> (let y=multiply(x,x),f=(x:float64 -> multiply(x,y)),x=sin(y) in f(x)))"
     program = rw.Computation(rw.parse(text))
