@@ -316,6 +316,8 @@ _FLOAT: Table = {
     "sqrt": lambda x: z3.fpSqrt(_NEAREST, x),
     "negative": z3.fpNeg,
     "absolute": z3.fpAbs,
+    "relu": lambda x: z3.If(x <= 0, z3.FPVal(0, x.sort()), x),
+    "relu_gradient": lambda g, y: z3.If(y <= 0, z3.FPVal(0, g.sort()), g),
     "sign": lambda x: z3.If(
         z3.fpIsNaN(x),
         x,

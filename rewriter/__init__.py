@@ -1,6 +1,6 @@
 """A compiler and runtime for federated computations. The public names are those in `__all__`, and no others."""
 
-from rewriter import mapreduce, random
+from rewriter import mapreduce, nn, random
 from rewriter.api.checking import check_aggregate
 from rewriter.api.compiling import compile, consolidate_and_extract_local_processing
 from rewriter.api.computation import Computation, interpret
@@ -13,6 +13,7 @@ from rewriter.api.files import load, parse, save
 from rewriter.api.foreign import foreign
 from rewriter.api.gradients import grad, value_and_grad
 from rewriter.api.importing import load_tff
+from rewriter.api.networks import from_torch
 from rewriter.api.splitting import split_among_clients
 from rewriter.compiler.config import Config
 from rewriter.compiler.engine import BudgetWarning
@@ -128,6 +129,7 @@ __all__ = [
     "federated_value",
     "federated_zip",
     "foreign",
+    "from_torch",
     "grad",
     "interpret",
     "load",
@@ -136,6 +138,7 @@ __all__ = [
     "local_runtime",
     "logsumexp",
     "mapreduce",
+    "nn",
     "parse",
     "random",
     "save",

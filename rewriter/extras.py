@@ -9,6 +9,7 @@ _EXTRA_OF = {
     "hypothesis": "verify",
     "llvmlite": "native",
     "onnx": "onnx",
+    "torch": "torch",
     "z3": "verify",
 }
 # Another package may have brought an llvmlite whose LLVM cannot read our code.

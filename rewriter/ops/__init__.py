@@ -8,6 +8,7 @@ from rewriter.ops import (  # noqa: F401
     indexing,
     linear_algebra,
     logic,
+    networks,
     randomness,
     reductions,
     shapes,

@@ -27,6 +27,12 @@ def common_dtype(kinds: str, *specs: Spec) -> np.dtype[Any]:
     return dtype
 
 
+def wide_float(*specs: Spec) -> np.dtype[Any]:
+    if (dtype := common_dtype(FLOAT, *specs)) == np.float16:
+        raise TypeError("it takes float32 or float64 tensors, not float16")
+    return dtype
+
+
 def named_dtype(name: Any) -> np.dtype[Any]:
     if name not in _REAL_DTYPES:
         raise TypeError(f"`dtype` must be one of {', '.join(_REAL_DTYPES)}, not {name!r}")
@@ -78,6 +84,14 @@ def same_size(what: str, *sizes: int | None) -> int | None:
     if len(known) > 1:
         raise TypeError(f"{what} must agree, but are {' and '.join(map(str, sorted(known)))}")
     return known.pop() if known else None
+
+
+def same_shape(*specs: Spec) -> Shape:
+    """The one shape that these have, as far as any of them knows it."""
+    shapes = [spec.shape for spec in specs]
+    if len(set(map(len, shapes))) > 1 or any(len(set(sizes) - {None}) > 1 for sizes in zip(*shapes)):
+        raise TypeError(f"the shapes {' and '.join(map(show, shapes))} must agree")
+    return tuple(same_size("", *sizes) for sizes in zip(*shapes))
 
 
 def broadcast(*shapes: Shape) -> Shape:

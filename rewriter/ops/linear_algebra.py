@@ -1,13 +1,14 @@
 """Matrix products and linear systems."""
 
 import math
+import string
 from typing import Any
 
 import numpy as np
 
 from rewriter.ops.batching import align
 from rewriter.ops.builders import Builder, Symbol
-from rewriter.ops.checks import FLOAT, REAL, broadcast, common_dtype, same_size, show
+from rewriter.ops.checks import FLOAT, REAL, broadcast, common_dtype, same_size, show, wide_float
 from rewriter.ops.record import Array, Spec, Tolerance, define
 
 
@@ -52,6 +53,10 @@ def _matmul_derivative(b: Builder, g: Symbol, y: Symbol, p: Symbol, q: Symbol) -
     if p.ndim == 1:
         row = b.expand_dims(g, axis=g.ndim - 1)
         return q @ g if q.ndim == 2 else summed(row @ transposed(b, q), p), b.expand_dims(p, axis=1) * row
+    if q.ndim == 2 < p.ndim:
+        # One product over the whole stack, and not a matrix for each of its members.
+        stack = string.ascii_letters[2 : 1 + p.ndim]
+        return g @ transposed(b, q), b.einsum(p, g, subscripts=f"{stack}a,{stack}b->ab")
     return summed(g @ transposed(b, q), p), summed(transposed(b, p) @ g, q)
 
 
@@ -72,8 +77,7 @@ define(
 
 def matrices_spec(a: Spec) -> Spec:
     """Checks that `a` is a matrix, or a stack of them, that LAPACK takes."""
-    if common_dtype(FLOAT, a) == np.float16:
-        raise TypeError("it takes float32 or float64 tensors, not float16")
+    wide_float(a)
     if len(a.shape) < 2:
         raise TypeError(f"`a` must be a matrix or a stack of them, but has the shape {show(a.shape)}")
     return a

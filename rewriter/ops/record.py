@@ -28,6 +28,7 @@ class Tolerance(enum.Enum):
     EXACT = "the same bits, NaN payloads aside"
     FUNCTION = "4 epsilons of the result, as NumPy picks a vector or a scalar routine by memory layout"
     REORDERED = "n epsilons of the result on the operands' absolute values, for n roundings in another order"
+    FORMULA = "what the steps of its formula may add up to, on finite operands"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +73,8 @@ class Op:
     export: Callable[..., Any] | None = None
     llvm: str | Callable[..., Any] | None = None
     cost: Callable[..., int] | None = None
+    # For a coarse operation, its definition in simpler ones: see `formulas.py`.
+    formula: Any = None
 
     def arithmetic(self, result: tuple[int, ...], *operands: tuple[int, ...], **attributes: Attribute) -> int:
         """About how many scalar operations it takes at these shapes: by default, one for each element."""

@@ -11,6 +11,7 @@ from rewriter.ops.checks import ANY, check_axis, check_integer, check_tuple, com
 from rewriter.ops.record import Array, Spec, define
 
 _Widths = tuple[tuple[int, int], ...]
+_BOUNDS = ("start", "stop", "step")
 
 # Up to this size, adding shifted copies undoes `windows` faster than scattering does.
 _SHORT_WINDOW = 8
@@ -40,6 +41,12 @@ def _slice_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol, *, axis: int,
     if size is not None and bounds["step"] == 1:
         kept = range(size)[bounds["start"] : bounds["stop"]]
         return [_pad_axis(b, g, axis, kept.start, size - kept.start - len(kept))]
+    if None not in x.shape and bounds["step"] > 1 and (kept := range(size or 0)[slice(*map(bounds.get, _BOUNDS))]):
+        # Putting zeros between the elements is far quicker than scattering them.
+        spaced = _pad_axis(b, b.expand_dims(g, axis=axis + 1), axis + 1, 0, kept.step - 1)
+        spaced = b.reshape(spaced, shape=replace_axis(x.shape, axis, len(kept) * kept.step))
+        spaced = b.slice(spaced, axis=axis, start=0, stop=kept[-1] + 1 - kept.start, step=1)
+        return [_pad_axis(b, spaced, axis, kept.start, (size or 0) - 1 - kept[-1])]
     return [b.scatter_add(b.zeros_like(x), b.slice(b.positions(x, axis), axis=0, **bounds), g, axis=axis)]
 
 

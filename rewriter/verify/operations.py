@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from rewriter.language.types import DTYPES
 from rewriter.ops import OPS, Array, Attribute, Op, Spec, Tolerance
+from rewriter.ops.networks.recurrence import CELLS
 
 _Sizes = tuple[int, ...]
 _WORDS = ["", "a", "b", "ab", "café", 'say "x"']
@@ -19,12 +20,17 @@ _SIZES = st.sampled_from([2, 3, 1, 2, 3, 4, 1, 0])
 
 @dataclass(frozen=True)
 class Operand:
-    """What an operand must be. `bounds` holds its values to a closed range; `matrix` makes it easy to invert."""
+    """What an operand must be. `bounds` holds its values to a closed range; `matrix` makes it easy to invert.
+
+    An `ordinary` one holds only finite numbers of modest size. Its type states the sizes of the last `known` axes.
+    """
 
     dtype: np.dtype[Any]
     shape: _Sizes
     bounds: tuple[int, int] | None = None
     matrix: bool = False
+    ordinary: bool = False
+    known: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,11 @@ def applications(
     dtype = draw(st.sampled_from([dtype for dtype in accepted if dtype in map(np.dtype, dtypes)] or accepted))
     operands, attributes = _PLANS.get(op.name, _elementwise)(_Drawing(draw, op, dtype))
     hidden = unknown_sizes and op.name != "random_bits" and draw(st.booleans())
-    specs = [Spec(x.dtype, tuple(None if hidden and draw(st.booleans()) else n for n in x.shape)) for x in operands]
+    specs = []
+    for x in operands:
+        hideable = len(x.shape) - x.known if hidden else 0
+        shape = [None if axis < hideable and draw(st.booleans()) else size for axis, size in enumerate(x.shape)]
+        specs.append(Spec(x.dtype, tuple(shape)))
     return Application(op, tuple(operands), tuple(specs), attributes)
 
 
@@ -118,6 +128,10 @@ def within_tolerance(op: Op, arrays: Sequence[Array], attributes: dict[str, Attr
         limits = np.finfo(wanted.dtype)
         if op.tolerance is Tolerance.FUNCTION:
             steps, scale = 4, np.abs(wanted.astype(np.float64))
+            anything = np.zeros(wanted.shape, bool)
+        elif op.tolerance is Tolerance.FORMULA:
+            sizes = [np.abs(x.astype(np.float64)).max(initial=1) for x in (*arrays, wanted) if x.dtype.kind == "f"]
+            steps, scale = 16 + sum(x.size for x in arrays) // 4, max(sizes) ** 2
             anything = np.zeros(wanted.shape, bool)
         else:
             steps = sum(x.size for x in arrays)
@@ -173,7 +187,7 @@ def _filled(operand: Operand, values: str) -> st.SearchStrategy[Array]:
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
             ordinary = np.asarray(random.integers(low, high, shape, dtype, endpoint=True))
             odd = [low, high, low + 1, high - 1, 8 * dtype.itemsize, 8 * dtype.itemsize - 1]
-        if values == "smooth":
+        if values == "smooth" or operand.ordinary:
             return ordinary
         source = random.choice(3, shape, p=random.dirichlet([0.7, 0.7, 0.7]))
         return np.where(source == 0, small, np.where(source == 1, ordinary, random.choice(np.array(odd, dtype), shape)))
@@ -201,7 +215,7 @@ def _arity(op: Op, dtype: np.dtype[Any]) -> int:
 
 
 def _accepts(op: Op, dtype: np.dtype[Any]) -> bool:
-    if op.name in _MATRIX_FUNCTIONS:
+    if op.name in _MATRIX_FUNCTIONS or op.formula:
         return dtype.char in "fd"
     return dtype.kind in _KINDS.get(op.name, "biufU") if op.name in _PLANS else _arity(op, dtype) > 0
 
@@ -393,6 +407,61 @@ def _decomposition(d: _Drawing) -> _Plan:
     return [Operand(d.dtype, shape, matrix=d.op.name == "cholesky"), *cutoff], {}
 
 
+def _ordinary(d: _Drawing, *shapes: Sequence[int]) -> list[Operand]:
+    return [Operand(d.dtype, tuple(shape), ordinary=True) for shape in shapes]
+
+
+def _gelu(d: _Drawing) -> _Plan:
+    return _ordinary(d, *[d.shape()] * (1 + d.op.name.endswith("gradient"))), {"approximate": d.choice(False, True)}
+
+
+def _over_classes(d: _Drawing) -> _Plan:
+    shape, classes = d.shape(max_rank=2), d.choice(3, 1, 2, 9)
+    labels = [d.tensor(shape, "iu", (-classes, classes - 1))] if d.op.name == "cross_entropy" else []
+    return [*_ordinary(d, (*shape, classes)), *labels], {}
+
+
+def _attention(d: _Drawing) -> _Plan:
+    stack, (queries, keys, width, outputs) = d.shape(max_rank=2), d.shape(4, 4, min_size=1)
+    shapes = (*stack, queries, width), (*d.narrowed(stack), keys, width), (*d.narrowed(stack), keys, outputs)
+    return _ordinary(d, *shapes, *d.choice([], [d.narrowed((*stack, queries, keys))])), {}
+
+
+def _standardize(d: _Drawing) -> _Plan:
+    shape = d.shape(1, 4, min_size=1)
+    axes = tuple(axis for axis in range(len(shape)) if d.choice(True, False))
+    operands = _ordinary(d, *[shape] * (1 + d.op.name.endswith("gradient")))
+    return [*operands, d.tensor((), bounds=(1, d.choice(1, 2)))], {"axes": axes}
+
+
+def _windowed(d: _Drawing) -> _Plan:
+    rank, name = d.choice(2, 1, 2, 3), d.op.name
+    size, stride, dilation = (
+        tuple(d.choice(*options) for _ in range(rank)) for options in ((2, 3, 1), (1, 2), (1, 1, 2))
+    )
+    padding = tuple(d.choice((0, 0), (width // 2,) * 2, (0, width // 2)) for width in size)
+    space = [(width - 1) * gap + d.number(1, 3) for width, gap in zip(size, dilation)]
+    attributes: dict[str, Attribute] = {"stride": stride, "padding": padding, "dilation": dilation}
+    groups, inputs, outputs = d.choice(1, 2), d.number(1, 2), d.number(1, 3)
+    operands = _ordinary(d, (d.draw(_SIZES), groups * inputs, *space))
+    if name.startswith("convolution"):
+        operands += [replace(*_ordinary(d, (groups * outputs, inputs, *size)), known=rank + 2)]
+        name, attributes["groups"] = "convolution", groups
+    else:
+        name, attributes["size"] = name.removesuffix("_gradient"), size
+    result: Any = OPS[name].infer(*(Spec(x.dtype, x.shape) for x in operands), **attributes).shape
+    return operands if name == d.op.name else [*_ordinary(d, result), *operands], attributes
+
+
+def _recurrence(d: _Drawing) -> _Plan:
+    cell, (time, batch), width = d.choice(*CELLS), d.shape(2, 2), d.choice(2, 1, 3)
+    held, wide = CELLS[cell].states * width, CELLS[cell].gates * width
+    rows = [wide] if d.op.name == "recurrence" else [held + wide, held + wide, wide, held]
+    operands = [replace(x, known=1) for x in _ordinary(d, (batch, held), *[(time, batch, size) for size in rows])]
+    constants = _ordinary(d, (wide, width), *[(wide,)] * (d.op.name == "recurrence"))
+    return [*operands, *(replace(x, known=2) for x in constants)], {"cell": cell}
+
+
 _PLANS: dict[str, Callable[[_Drawing], _Plan]] = {
     **dict.fromkeys(["cast", "bitcast"], _conversion),
     **dict.fromkeys(["reshape", "reshape_like", "reshape_to"], _reshaping),
@@ -401,6 +470,12 @@ _PLANS: dict[str, Callable[[_Drawing], _Plan]] = {
     **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "sort", "argsort"], _on_axis),
     **dict.fromkeys(["take", "take_along_axis", "scatter_add", "scatter_add_along_axis", "scatter_set"], _indexing),
     **dict.fromkeys(["sum", "prod", "max", "min", "any", "all"], _reduction),
+    **dict.fromkeys(["gelu", "gelu_gradient"], _gelu),
+    **dict.fromkeys(["softmax", "log_softmax", "cross_entropy"], _over_classes),
+    **dict.fromkeys(["standardize", "standardize_gradient"], _standardize),
+    **dict.fromkeys([name for name in OPS if name.startswith("convolution") or "_pool" in name], _windowed),
+    **dict.fromkeys(["recurrence", "recurrence_gradient"], _recurrence),
+    "attention": _attention,
     "where": _where,
     "check": lambda d: ([d.tensor(d.shape()), d.tensor(d.shape(), "b", (1, 1))], {"message": d.choice(*_WORDS)}),
     "transpose": _transpose,

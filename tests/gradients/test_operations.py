@@ -1,5 +1,7 @@
 """Every operation's first and second derivatives, against central differences."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -46,7 +48,9 @@ def assert_is_gradient(function, point, random):
         assert np.sum(slopes[i] * direction) == pytest.approx((ends[0] - ends[1]) / (2 * STEP), rel=1e-4, abs=1e-7)
 
 
-@pytest.mark.parametrize("name", sorted(PIECEWISE_CONSTANT | {name for name, op in OPS.items() if op.derivative}))
+@pytest.mark.parametrize(
+    "name", sorted(PIECEWISE_CONSTANT | {name for name, op in OPS.items() if op.derivative} - {"recurrence_gradient"})
+)
 @settings(max_examples=12)
 @given(data=st.data())
 def test_derivatives_match_central_differences(name, data):
@@ -70,4 +74,6 @@ def test_derivatives_match_central_differences(name, data):
 
     slopes = Call(differentiated(function), parameter)
     flat = [Operation("reshape", Selection(slopes, index=i), shape=(-1,)) for i in range(len(floats))]
-    assert_is_gradient(Lambda("x", type_, total(Operation("concatenate", *flat, axis=0))), point, random)
+    second = Lambda("x", type_, total(Operation("concatenate", *flat, axis=0)))
+    with pytest.raises(TypeError, match="recurrent layer") if name == "recurrence" else contextlib.nullcontext():
+        assert_is_gradient(second, point, random)

@@ -194,7 +194,7 @@ def _any_operation(scope: Scope) -> Term:
     operands = [_operand(scope, *pair) for pair in zip(drawn.operands, drawn.specs)]
     if not scope.grammar.rounding and drawn.op.tolerance is not Tolerance.EXACT:
         operands = [scope.summable(operand) for operand in operands]
-        if dtype == np.float16:
+        if dtype == np.float16 or drawn.op.formula:
             raise Unavailable
     result = Operation(drawn.op.name, *operands, **drawn.attributes)
     # A sum of zeros takes its sign from the order, too.

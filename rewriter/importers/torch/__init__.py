@@ -1,0 +1,1 @@
+"""PyTorch modules as ordinary operations. Only the forward pass is read; gradients are our own."""

@@ -1,0 +1,3 @@
+"""PyTorch's operators, by family. Importing a family adds it to `TRANSLATIONS`."""
+
+from rewriter.importers.torch.operations import arithmetic, layers, layout, reductions  # noqa: F401
