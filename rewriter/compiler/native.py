@@ -6,7 +6,6 @@ import importlib.util
 import os
 import sys
 import threading
-import weakref
 from functools import cache
 from typing import Any
 
@@ -46,17 +45,18 @@ def can_free() -> bool:
 
 
 class _Spares(dict[str, Any]):
-    """What one thread has put aside. It dies with that thread."""
+    """What one thread has put aside. It dies with that thread, or with all other threads when one of them forks."""
 
+    def __init__(self) -> None:
+        self._owner = threading.get_ident()
 
-_spares_by_thread: weakref.WeakValueDictionary[int, _Spares] = weakref.WeakValueDictionary()
-_across_fork: list[_Spares] = []
+    def __del__(self) -> None:
+        if threading.get_ident() != self._owner:
+            _immortal(list(self.values()))
 
 
 def _spares() -> _Spares:
-    if not hasattr(_threads, "spares"):
-        _threads.spares = _spares_by_thread[threading.get_ident()] = _Spares()
-    return _spares_by_thread[threading.get_ident()]
+    return vars(_threads).setdefault("spares", _Spares())  # type: ignore[no-any-return]
 
 
 def spare(key: str) -> Any | None:
@@ -81,17 +81,11 @@ def _immortal(egraph: Any) -> Any:
 
 
 def _in_child() -> None:
-    """A child ends every other thread, but may free no e-graph of its parent's."""
+    """A child may free no e-graph of its parent's."""
     global _forked
     _forked = _NAME in sys.modules
-    for spares in _across_fork:
-        _immortal(list(spares.values()))
-    _across_fork.clear()
+    _immortal(list(_spares().values()))
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _across_fork.extend(_spares_by_thread.values()),
-        after_in_parent=_across_fork.clear,
-        after_in_child=_in_child,
-    )
+    os.register_at_fork(after_in_child=_in_child)
