@@ -33,6 +33,8 @@ _NUMBER = {
     for mark, other in _OTHER_MARK.items()
 }
 _TO_PLAIN = {mark: str.maketrans(mark, ".", f"{other} '\u2019\xa0\u202f") for mark, other in _OTHER_MARK.items()}
+_HALF_WIDTH = {0xFEE0 + ord(sign): sign for sign in "+-.,()"}
+_NEGATIVE = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]+)-")
 _MANY_CHARACTERS = 2**22
 _TOTAL = re.compile(
     r"\b(?:sub)?total[se]?\b|^(?:sum|summe|gesamt|all|overall|average|mean|合計|合计|итого)\W*$", re.IGNORECASE
@@ -112,7 +114,7 @@ def read_cells(column: Column, rows: Array, dtype: np.dtype[Any] | None, decimal
     if dtype.kind == "b":
         values = each(_truth, texts)
     else:
-        numerals = list(map(_numeral, texts))
+        numerals = [_numeral(text and _from_ledger(text)) for text in texts]
         marks = decimal or _decimal_marks(numerals, column.separator)
         limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
         values = each(lambda numeral: _number(numeral, marks, limits), numerals)
@@ -167,6 +169,12 @@ def _cleaned(texts: Sequence[str | None], separator: str | None) -> list[str | N
 def _numeral(text: str | None) -> str | None:
     text = (text or "").strip(_PADDING)
     return None if text.lower() in _NO_NUMBER else text.replace("\u2212", "-")
+
+
+def _from_ledger(text: str) -> str:
+    """A number as accountants or East Asian keyboards write it. A column must be asked for as numbers to be read so."""
+    negative = _NEGATIVE.fullmatch(text := text.translate(_HALF_WIDTH))
+    return f"-{negative[1] or negative[2]}" if negative else text
 
 
 def _inferred(texts: Sequence[str | None], decimal: str | None) -> np.dtype[Any]:
@@ -235,11 +243,11 @@ def _truth(text: str | None) -> bool:
 
 
 def _texts(texts: list[str], codes: Array) -> Array:
-    """In NumPy's usual strings every cell is as wide as the widest, so one long cell could exhaust the memory."""
+    """In NumPy's usual strings every cell is as wide as the widest, so a column with a few long ones stays objects."""
     sizes = np.array(list(map(len, texts)), np.int64)
     padded = sizes.max(initial=0) * len(codes)
     is_lopsided = padded > _MANY_CHARACTERS and padded > 8 * (sizes + 1)[codes].sum()
-    return np.array(texts, np.dtypes.StringDType() if is_lopsided else str)[codes]
+    return np.array(texts, object if is_lopsided else str)[codes]
 
 
 def _cast(values: Array, is_null: Array, dtype: np.dtype[Any] | None) -> Array:

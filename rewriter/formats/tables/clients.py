@@ -42,9 +42,11 @@ def grouped(
 
     def vector(name: str) -> Any:
         try:
-            return read_cells(table.columns[name], kept, dtypes[name], decimal)[order]
+            cells = read_cells(table.columns[name], kept, dtypes[name], decimal)[order]
         except BadCell as error:
             raise ValueError(f"row {table.rows[kept[error.index]]}, column {name!r}: {error}") from None
+        # This comes last, as older releases of NumPy crash when they index such strings.
+        return cells.astype(np.dtypes.StringDType()) if cells.dtype == object else cells
 
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
         vectors = dict(zip(dtypes, pool.map(vector, dtypes)))
