@@ -1,11 +1,12 @@
 """The solver's model of what programs compute with: structs, functions, placed values and folds.
 
-A tensor is opaque here, and an operation on tensors is just some function. The meanings in programs.py are written
-against this class's methods, so the tests can run them on real arrays, with another class in its place.
+A tensor is opaque here, a failure is one more tensor, and an operation is just some function. The meanings in
+programs.py are written against this class's methods, so the tests can run them on real arrays, with another class in
+its place.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import z3
@@ -55,6 +56,13 @@ class World(NamedTuple):
 Value: TypeAlias = Callable[[World], Expr]
 
 
+class Wire(NamedTuple):
+    """What each participant is sent by one route."""
+
+    route: str
+    payload: Value
+
+
 class Fold(NamedTuple):
     start: Expr
     item: Callable[[Expr], Expr]
@@ -74,9 +82,12 @@ def counting_lemmas(make: Callable[..., Any], m: Any, n: Any, total: Any) -> lis
 class Domain(Logic):
     server, root, nothing = WHO.server, WHO.root, VALUE.nothing
 
-    def __init__(self) -> None:
+    def __init__(self, runs: int = 1, lossless: Container[tuple[Any, ...]] = ()) -> None:
+        """Claims are made of so many runs. `lossless` has the casts that a cast back undoes."""
         super().__init__()
+        self.runs, self._lossless = runs, lossless
         self.on_left = True
+        self.wires: list[Wire] = []
         self.invariants: list[Expr] = []
         self.frames: list[Value] = []
         self.words: dict[str, Expr] = {}
@@ -106,7 +117,7 @@ class Domain(Logic):
         return lambda world: cached(*world)
 
     def everywhere(self, claim: Callable[[World], Expr]) -> Expr:
-        return self.every(WHO, lambda who: claim(World(who)))
+        return self.every(WHO, lambda who: all_of(*(claim(World(who, run)) for run in range(self.runs))))
 
     def same(self, a: Value, b: Value) -> Expr:
         return TRUE if a is b else self.everywhere(lambda world: a(world) == b(world))
@@ -120,13 +131,26 @@ class Domain(Logic):
     def served_by(self, aggregator: Expr) -> Expr:
         return z3.simplify(WHO.client(WHO.serves(aggregator)))
 
+    def sends(self, route: str, payload: Value) -> Value:
+        self.wires.append(Wire(route, payload))
+        return payload
+
+    def works(self, x: Expr) -> Expr:
+        """Whether no part of a datum is a failure."""
+        return self.unknown("works", x, sort=BOOL)
+
     # ---- Structs and types
 
     def pair(self, first: Expr, second: Expr) -> Expr:
+        if self.runs > 1:
+            self.facts.append(self.works(VALUE.pair(first, second)) == z3.And(self.works(first), self.works(second)))
         return VALUE.pair(first, second)
 
     def half(self, side: int, pair: Expr) -> Expr:
-        return z3.simplify(VALUE.accessor(1, side)(pair))
+        half = z3.simplify(VALUE.accessor(1, side)(pair))
+        if self.runs > 1:
+            self.facts.append(z3.Implies(self.works(pair), self.works(half)))
+        return half
 
     def partner(self, side: int, x: Expr) -> Expr:
         """Half of a struct; a tensor serves for both halves."""
@@ -169,10 +193,11 @@ class Domain(Logic):
     # ---- Typing invariants: assumed of the left side, and to be proved of the right
 
     def require_type(self, value: Value, type_: Expr) -> None:
-        self.invariants.append(self.has_type(value, type_))
+        if self.runs == 1:  # What crosses is compared without types, which would only slow the solver.
+            self.invariants.append(self.has_type(value, type_))
 
     def require_uniform(self, value: Value) -> None:
-        self.invariants.append(self.same(value, lambda _: value(World(self.server))))
+        self.invariants.append(self.same(value, lambda world: value(World(self.server, world.run))))
 
     def expect_pair(self, value: Value) -> None:
         """Only assumed. A half of anything else is an unknown, which no right side can be proved to equal."""
@@ -185,6 +210,8 @@ class Domain(Logic):
         result = self.unknown(constructor, *columns)
         if constructor == "Number":
             self.facts.append(self.unknown("true", result, sort=BOOL) == (self._term(columns[1]) != 0))
+        if constructor == "Cast" and all(isinstance(x, str) for x in columns[:2]) and columns[:2] in self._lossless:
+            self.facts.append(self.unknown("Cast", columns[1], columns[0], result) == columns[2])
         return result
 
     def dtype(self, tensor: Expr) -> Expr:

@@ -47,15 +47,15 @@ class Index:
 
 @dataclass(eq=False)
 class Permutation:
-    """Of axes counted from the first, as NumPy's are. `length` is None for one that suits any rank."""
+    """Of axes counted from the first, as NumPy's are. The identities of all lengths are one, as in the e-graph."""
 
     forward: Callable[[Expr], Expr]
     backward: Callable[[Expr], Expr]
-    length: Expr | None
+    length: Expr
 
 
 SCALAR = Shape(_ZERO, lambda _: _ONE)
-UNCHANGED = Permutation(lambda axis: axis, lambda axis: axis, None)
+UNCHANGED = Permutation(lambda axis: axis, lambda axis: axis, _ZERO)
 
 
 class Indices(Logic):
@@ -176,8 +176,15 @@ class Indices(Logic):
         return Permutation(lambda a: _look_up(axes, a, a), lambda a: _look_up(inverse, a, a), z3.IntVal(len(axes)))
 
     @remembered
+    def is_identity(self, order: Permutation) -> Expr:
+        return TRUE if order is UNCHANGED else self.every(INT, lambda axis: order.forward(axis) == axis)
+
+    def suits(self, order: Permutation, rank: Expr) -> Expr:
+        return z3.Or(self.is_identity(order), order.length == rank)
+
+    @remembered
     def same_permutation(self, a: Permutation, b: Permutation) -> Expr:
-        return self.every(INT, lambda axis: a.forward(axis) == b.forward(axis))
+        return z3.And(self.every(INT, lambda axis: a.forward(axis) == b.forward(axis)), self.suits(a, b.length))
 
     @remembered
     def permuted(self, shape: Shape, order: Permutation) -> Shape:

@@ -20,6 +20,8 @@ from rewriter.proofs.programs import (
     pair,
     place,
     secure_total,
+    select,
+    sent,
     shared,
     total_by,
 )
@@ -67,20 +69,21 @@ def _members(d: Domain, name: str, type_: Expr, argument: Value) -> Value:
         case "client_position":
             return lambda world: d.unknown("Position", world)
         case "broadcast":
-            return shared(d, own())
+            return sent(d, "down", own())
         case "select" | "secure_select":
-            at_server: list[Value] = [shared(d, own(0, 1)), shared(d, own(1, 0)), lambda world: operand(world, 1, 1)]
-            return lambda world: d.unknown("Select", name, own(0, 0)(world), *(x(world) for x in at_server))
+            return select(d, name, own(0, 0), own(0, 1), own(1, 0), lambda world: operand(world, 1, 1))
         case "aggregate":
             # The five operands are <<value,zero>,<accumulate,<merge,report>>>.
+            item = sent(d, "up", own(0, 0))
+
             def recipe(world: World) -> Fold:
                 accumulate, merge = calling(d, operand(world, 1, 0)), calling(d, operand(world, 1, 1, 0))
-                return Fold(operand(world, 0, 1), lambda i: held_by(own(0, 0), world, d.client(i)), accumulate, merge)
+                return Fold(operand(world, 0, 1), lambda i: held_by(item, world, d.aggregator(i)), accumulate, merge)
 
             root = fold_of(d, d.part(type_, "right", "left", "parameter", "left"), recipe)
             report = shared(d, lambda world: d.apply(operand(world, 1, 1, 1), root(world)))
             d.require_type(report, d.part(type_, "right", "right", "right", "result"))
-            return report
+            return d.sends("report", report)
         case "weighted_mean":
             types = d.part(type_, "left", "member"), d.part(type_, "right", "member")
             return leafwise(d, "weighted_mean", *types, own(0), own(1))
@@ -118,7 +121,13 @@ def leafwise(d: Domain, name: str, s: Expr, t: Expr, x: Value, y: Value) -> Valu
     result = (_combined if name in _ARITHMETIC.values() else _aggregated)(d, name, s, x, y)
     for value, type_ in ((x, s), (y, t), (result, s)):
         d.require_type(value, type_)
-    return result
+    if name in _ARITHMETIC.values():
+        return result
+    if name in SECURE_SUMS:
+        return d.sends(name, result)
+    for operand in (x, y) if name == "weighted_mean" else (x,):
+        sent(d, "up", operand)
+    return d.sends("report", result)
 
 
 def _halves(d: Domain, walk: Callable[..., Value], name: str, types: list[Expr], x: Value, y: Value) -> Value:

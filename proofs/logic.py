@@ -77,6 +77,10 @@ class Logic:
     def fresh(self, stem: str, sort: Expr) -> Expr:
         return z3.Const(self.name(stem), sort)
 
+    def state_once(self, fact: Expr) -> None:
+        if self.memory.setdefault(("stated", fact.get_id()), fact) is fact:
+            self.facts.append(fact)
+
     def mention(self, point: Expr) -> Expr:
         self._points[point.sort().name()].setdefault(point.get_id(), (point, self._generation))
         return point

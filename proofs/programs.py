@@ -12,6 +12,7 @@ import z3
 from rewriter.proofs import tensors
 from rewriter.proofs.domain import INT, TYPE, VALUE, Domain, Fold, Value, World
 from rewriter.proofs.logic import TRUE, Expr, Meanings, all_of
+from rewriter.proofs.scalars import Inexpressible
 
 MEANINGS = Meanings()
 
@@ -74,12 +75,23 @@ for _name in (
 
 MEANINGS.of("Order", "word")(lambda d, text: d.unknown("Order", text, sort=INT))
 MEANINGS.of("Unchanged")(lambda d: d.unknown("Unchanged", sort=INT))
-MEANINGS.of("Then", "axes axes")(lambda d, first, second: d.unknown("Then", first, second, sort=INT))
+
+
+@MEANINGS.of("Then", "axes axes")
+def then(d: Domain, first: Expr, second: Expr) -> Expr:
+    if not d.on_left:
+        raise Inexpressible("the driver composes only orders of one rank, which only a rule on tensors can show")
+    return d.unknown("Then", first, second, sort=INT)
+
+
+@MEANINGS.of("Sized", "value word")
+def sized(d: Domain, x: Value, shape: Any) -> Expr:
+    return d.everywhere(lambda world: d.unknown("Sized", x(world), shape, sort=z3.BoolSort()))
 
 
 @MEANINGS.of("Shaped", "value word")
 def shaped(d: Domain, x: Value, shape: Any) -> Expr:
-    return d.everywhere(lambda world: d.unknown("Shaped", x(world), shape, sort=z3.BoolSort()))
+    return all_of(sized(d, x, shape), d.everywhere(lambda world: d.works(x(world))))
 
 
 @MEANINGS.of("Known", "value")
@@ -88,8 +100,11 @@ def known(d: Domain, x: Value) -> Expr:
     return d.everywhere(lambda world: z3.And(x(world) == x(World(d.server)), x(world._replace(run=1)) == x(world)))
 
 
-# These only ask for work or time it. They claim nothing, so no proof can rest on them.
-for _name in ("Wanted", "Settled", "Open"):
+# The driver can fold only a constant.
+MEANINGS.of("Wanted", "value")(known)
+
+# These only time other rules. They claim nothing, so no proof can rest on them.
+for _name in ("Settled", "Open"):
     MEANINGS.of(_name, "value")(lambda d, x: TRUE)
 
 # ---- Structs
@@ -187,14 +202,18 @@ MEANINGS.of("Position")(lambda d: d.value(lambda world: d.unknown("Position", wo
 def cross(d: Domain, route: str, type_: Expr, x: Value) -> Value:
     """What the sender holds. By a secure route, the total of what the clients hold."""
     if route in SECURE_SUMS:
-        return shared(d, partial(_secure, d, route, type_, x))
+        return d.sends(route, shared(d, partial(_secure, d, route, type_, x)))
     d.require_type(x, type_)
+    return sent(d, route, x)
+
+
+def sent(d: Domain, route: str, x: Value) -> Value:
     senders: dict[str, Callable[[Expr], Expr]] = {
         "down": lambda _: d.server,
         "up": d.served_by,
         "report": lambda _: d.root,
     }
-    return d.value(lambda world: held_by(x, world, senders[route](world.who)))
+    return d.sends(route, d.value(lambda world: held_by(x, world, senders[route](world.who))))
 
 
 def _secure(d: Domain, route: str, type_: Expr, x: Value, world: World) -> Expr:
@@ -219,7 +238,9 @@ def at_clients(d: Domain, x: Value, world: World) -> Expr:
 @MEANINGS.of("Select", "word value value value value")
 def select(d: Domain, name: Any, keys: Value, *at_server: Value) -> Value:
     """Only the keys are the client's own."""
-    return d.value(lambda w: d.unknown("Select", name, keys(w), *(held_by(x, w, d.server) for x in at_server)))
+    d.sends(f"{name}, as keys", keys)
+    parts = d.value(lambda w: d.unknown("Select", name, keys(w), *(held_by(x, w, d.server) for x in at_server)))
+    return d.sends(f"{name}", parts)
 
 
 # ---- Folds

@@ -102,9 +102,12 @@ def freeness(d: Domain, lambda_: Any, node: Any) -> Expr:
     return _in_every_frame(d, node, lambda frame: at(d, enter(d, frame, lambda_, make(d, "Nothing")), node))
 
 
-@MEANINGS.of("SourceShape", "int int word")
-def shape(d: Domain, owner: Any, node: Any, text: Any) -> Expr:
-    return all_of(*(make(d, "Shaped", make(d, "At", frame, node), text) for frame in d.frames))
+def _shape(relation: str, d: Domain, owner: Any, node: Any, text: Any) -> Expr:
+    return all_of(*(make(d, relation, make(d, "At", frame, node), text) for frame in d.frames))
+
+
+MEANINGS.of("SourceShape", "int int word")(partial(_shape, "Shaped"))
+MEANINGS.of("SourceSize", "int int word")(partial(_shape, "Sized"))
 
 
 def _result(d: Domain, number: Any) -> Value:

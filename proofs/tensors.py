@@ -43,7 +43,10 @@ class Slot:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`shape` and `element` say something only where `works`: where neither it nor any operand fails."""
+    """Sizes and elements say something only where `works`: where neither it nor any operand fails.
+
+    The dtype and the rank are static, so they always do.
+    """
 
     dtype: Slot
     shape: Shape
@@ -269,11 +272,13 @@ def cast(t: Tensors, source: str, target: str, x: Tensor) -> Tensor:
     return _elementwise(t, Slot(target), convert, x)
 
 
-# ---- Operations that move elements. Shapes that do not fit are a failure, as an unknown size shows only at run time.
+# ---- Operations that move elements. Sizes that do not fit are a failure, as an unknown one shows only at run time.
+# Invariant: ranks and axes fit.
 
 
 @MEANINGS.of("BroadcastTo", "shape tensor")
 def broadcast_to(t: Tensors, shape: Shape, x: Tensor) -> Tensor:
+    t.require(x.shape is SCALAR or x.shape.rank <= shape.rank)
     return Tensor(x.dtype, shape, x.element, all_of(x.works, t.stretches(x.shape, shape)))
 
 
@@ -287,15 +292,17 @@ def reshape(t: Tensors, shape: Shape, x: Tensor) -> Tensor:
 
 @MEANINGS.of("Transpose", "axes tensor")
 def transpose(t: Tensors, order: Permutation, x: Tensor) -> Tensor:
-    works = all_of(x.works, order.length is None or order.length == x.shape.rank)
-    return Tensor(x.dtype, t.permuted(x.shape, order), lambda i: x.element(t.unpermuted(x.shape, i, order)), works)
+    t.require(t.suits(order, x.shape.rank))
+    return Tensor(x.dtype, t.permuted(x.shape, order), lambda i: x.element(t.unpermuted(x.shape, i, order)), x.works)
 
 
 @MEANINGS.of("Slice", "axis size size tensor")
 def slice_(t: Tensors, axis: Expr, start: Expr, stop: Expr, x: Tensor) -> Tensor:
+    """Invariant: the bounds lie within the axis, whose size is known."""
     shape = t.resized(x.shape, axis, stop - start)
-    works = all_of(x.works, x.shape.has_axis(axis), start >= 0, start <= stop, stop <= x.shape.extent(axis))
-    return Tensor(x.dtype, shape, lambda i: x.element(t.moved(shape, i, axis, start)), works)
+    t.require(all_of(x.shape.has_axis(axis), start >= 0, start <= stop))
+    t.require(z3.Implies(x.works, stop <= x.shape.extent(axis)))
+    return Tensor(x.dtype, shape, lambda i: x.element(t.moved(shape, i, axis, start)), x.works)
 
 
 @MEANINGS.of("Concatenate", "axis tensor tensor")
@@ -309,7 +316,8 @@ def concatenate(t: Tensors, axis: Expr, a: Tensor, b: Tensor) -> Tensor:
         return z3.If(in_first, a.element(own), b.element(t.moved(shape, own, axis, -first)))
 
     fits = t.same_shape(t.resized(a.shape, axis, second), b.shape)
-    works = all_of(a.works, b.works, a.shape.has_axis(axis), fits, first + second < 2**63)
+    t.require(all_of(a.shape.has_axis(axis), a.shape.rank == b.shape.rank))
+    works = all_of(a.works, b.works, fits, first + second < 2**63)
     return Tensor(t.unify(a.dtype, b.dtype), shape, element, works)
 
 
@@ -318,11 +326,15 @@ MEANINGS.of("Unchanged")(lambda t: UNCHANGED)
 
 
 @MEANINGS.of("Then", "axes axes")
-@remembered
 def then(t: Tensors, first: Permutation, second: Permutation) -> Permutation:
-    length = second.length if first.length is None else first.length
-    if first.length is not None and second.length is not None:
-        length = z3.If(first.length == second.length, length, -1)
+    """Invariant: they are orders of equally many axes, as the driver that composes them needs."""
+    t.require(z3.Or(t.is_identity(first), t.suits(second, first.length)))
+    return _composed(t, first, second)
+
+
+@remembered
+def _composed(t: Tensors, first: Permutation, second: Permutation) -> Permutation:
+    length = z3.If(t.is_identity(first), second.length, first.length)
     return Permutation(lambda a: first.forward(second.forward(a)), lambda a: second.backward(first.backward(a)), length)
 
 
@@ -362,12 +374,14 @@ def _reading(x: Tensor, like: Tensor) -> Tensor:
 @OPERATIONS.of("expand_dims", "tensor")
 def expand_dims(t: Tensors, key: str, x: Tensor) -> Tensor:
     shape = t.with_unit_axis(x.shape, axis_in(key))
-    return replace(reshape(t, shape, x), works=all_of(x.works, shape.has_axis(axis_in(key))))
+    t.require(shape.has_axis(axis_in(key)))
+    return replace(reshape(t, shape, x), works=x.works)
 
 
 @OPERATIONS.of("squeeze", "tensor")
 def squeeze(t: Tensors, key: str, x: Tensor) -> Tensor:
-    works = all_of(x.works, x.shape.has_axis(axis_in(key)), x.shape.extent(axis_in(key)) == 1)
+    t.require(x.shape.has_axis(axis_in(key)))
+    works = all_of(x.works, x.shape.extent(axis_in(key)) == 1)
     return replace(reshape(t, t.without_axis(x.shape, axis_in(key)), x), works=works)
 
 
@@ -386,6 +400,7 @@ def sum_like(t: Tensors, key: str, x: Tensor, like: Tensor) -> Tensor:
     """Only the case with nothing to add is spelled out."""
     sums = _unknown_result(t, "sum_like", (x, like), x.dtype, like.shape)
     idle = t.same_shape(x.shape, like.shape)
+    t.require(like.shape.rank <= x.shape.rank)
     works = all_of(x.works, like.works, t.stretches(like.shape, x.shape))
     return Tensor(x.dtype, like.shape, lambda i: z3.If(idle, x.element(i), sums.element(i)), works)
 
@@ -394,7 +409,8 @@ def sum_like(t: Tensors, key: str, x: Tensor, like: Tensor) -> Tensor:
 def dimension(t: Tensors, key: str, x: Tensor) -> Tensor:
     size = x.shape.extent(axis_in(key))
     element = t.opaquely(("number", "int64"), size) if t.opaque else z3.Int2BV(size, 64)
-    return Tensor(Slot("int64"), SCALAR, lambda _: element, all_of(x.works, x.shape.has_axis(axis_in(key))))
+    t.require(x.shape.has_axis(axis_in(key)))
+    return Tensor(Slot("int64"), SCALAR, lambda _: element, x.works)
 
 
 @OPERATIONS.of("ensure_shape", "tensor")
@@ -414,7 +430,16 @@ def check(t: Tensors, key: str, x: Tensor, condition: Tensor) -> Tensor:
 
 @MEANINGS.of("Shaped", "tensor shape")
 def shaped(t: Tensors, x: Tensor, shape: Shape) -> Expr:
-    return z3.Implies(x.works, t.same_shape(x.shape, shape))
+    return all_of(x.works, t.same_shape(x.shape, shape))
+
+
+@MEANINGS.of("Sized", "tensor shape")
+def sized(t: Tensors, x: Tensor, shape: Shape) -> Expr:
+    return z3.And(x.shape.rank == shape.rank, z3.Implies(x.works, t.same_shape(x.shape, shape)))
+
+
+MEANINGS.of("Stretches", "shape shape")(lambda t, small, large: t.stretches(small, large))
+MEANINGS.of("Count", "shape size")(lambda t, shape, count: t.count(shape) == count)
 
 
 @MEANINGS.of("Extent", "shape axis size")
@@ -437,10 +462,10 @@ def fits(t: Tensors, key: str, shape: Shape) -> Expr:
 
 @MEANINGS.of("SourceIdentity", "order")
 def moves_no_axis(t: Tensors, order: Permutation) -> Expr:
-    return t.same_permutation(order, UNCHANGED)
+    return t.is_identity(order)
 
 
 @MEANINGS.of("Known", "operands")
 def known(t: Tensors, x: Operands) -> Expr:
-    """That a value is constant says nothing of its elements. programs.py has the meaning that a rule must prove."""
+    """It says nothing of the elements; the reader gives all participants one tensor. programs.py has the rest."""
     return TRUE if t.on_left else FALSE

@@ -4,7 +4,7 @@ from rewriter.api.computation import CompiledComputation, Computation, to_comput
 from rewriter.compiler.canonical import canonical_form
 from rewriter.compiler.config import Config
 from rewriter.compiler.consolidate import consolidate
-from rewriter.compiler.plan import members
+from rewriter.compiler.pieces import members
 from rewriter.language.program import Program
 from rewriter.language.terms import Section, Term
 from rewriter.language.types import FunctionType

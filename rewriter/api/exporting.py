@@ -7,7 +7,7 @@ from rewriter.api import forms
 from rewriter.api.compiling import consolidate_and_extract_local_processing
 from rewriter.api.computation import CompiledSection, Computation, to_computation
 from rewriter.compiler.config import Config
-from rewriter.compiler.plan import homes, members
+from rewriter.compiler.pieces import homes, members
 from rewriter.extras import require
 from rewriter.language.program import Program
 from rewriter.language.terms import Call, Lambda, Reference, Section, Selection, Struct, Term

@@ -10,7 +10,7 @@ from rewriter.api.computation import Computation, as_compiled, to_computation
 from rewriter.compiler import forms, rounds
 from rewriter.compiler.config import Config
 from rewriter.compiler.layout import Layout
-from rewriter.compiler.plan import members
+from rewriter.compiler.pieces import members
 from rewriter.language.program import Program
 from rewriter.language.terms import Term
 from rewriter.language.types import CLIENTS, SERVER, FederatedType, FunctionType, StructType, Type, leaves

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from rewriter.compiler.extract import STATES, Extraction, Node
-from rewriter.compiler.plan import Exchange
-from rewriter.compiler.readback import Output, Path, Typed
+from rewriter.compiler.extract import Extraction
+from rewriter.compiler.nodes import STATES, Node
+from rewriter.compiler.pieces import Path
+from rewriter.compiler.readback import Output, Typed
+from rewriter.compiler.staging import Exchange
 from rewriter.language.terms import Term
 from rewriter.language.types import StructType, Type
 
@@ -24,9 +26,9 @@ def packed_type(types: Sequence[Type]) -> Type:
     return types[0] if len(types) == 1 else StructType(types)
 
 
-def paths_in(nodes: Sequence[Node], *prefix: int) -> dict[Node, Path]:
-    """Where each node lies, if they are packed at `prefix`."""
-    return {node: prefix if len(nodes) == 1 else (*prefix, i) for i, node in enumerate(nodes)}
+def paths_in(items: Sequence[_Item], *prefix: int) -> dict[_Item, Path]:
+    """Where each item lies, if they are packed at `prefix`."""
+    return {item: prefix if len(items) == 1 else (*prefix, i) for i, item in enumerate(items)}
 
 
 def carried_by(crossings: Sequence[Node]) -> Output:

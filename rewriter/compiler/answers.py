@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from rewriter.compiler.encode import Source
-from rewriter.compiler.extract import OPERATIONS, STATES, Extraction, Node
+from rewriter.compiler.extract import Extraction
+from rewriter.compiler.nodes import STATES, Node
 from rewriter.compiler.readback import operation
-from rewriter.compiler.snapshot import EClass, Sorted
-from rewriter.compiler.spelling import filler, spell_scalar, spell_shape
+from rewriter.compiler.snapshot import Action, EClass, Sorted, union, value
+from rewriter.compiler.spelling import filler, spell_columns, spell_scalar, spell_shape
 from rewriter.language.terms import Literal
 from rewriter.language.traversal import postorder
 
@@ -18,13 +19,14 @@ from rewriter.language.traversal import postorder
 MAX_FOLDED = 65_536
 
 
-def answers(extraction: Extraction, live: list[Node], source: Source) -> list[tuple[Sorted, Sorted | str]]:
-    """Pairs of a class and what it equals: another class, or an expression."""
-    values = [*_folded(extraction, live, source), *_twins(extraction, live), *_idle_reports(live)]
-    return [
-        *((Sorted("Value", a), b if isinstance(b, str) else Sorted("Value", b)) for a, b in values),
-        *((Sorted("Axes", axes), text) for axes, text in _orders(extraction)),
-    ]
+def answers(extraction: Extraction, source: Source) -> Iterator[Action]:
+    live = extraction.live
+    for eclass, text in _folded(extraction, live, source):
+        yield union(eclass, text)
+    for eclass, other in (*_twins(extraction, live), *_idle_reports(live)):
+        yield union(eclass, value(other))
+    for axes, text in _orders(extraction):
+        yield "(union ", Sorted("Axes", axes), f" {text})"
 
 
 def _folded(extraction: Extraction, live: list[Node], source: Source) -> list[tuple[EClass, str]]:
@@ -54,7 +56,7 @@ def _folded(extraction: Extraction, live: list[Node], source: Source) -> list[tu
 
 def _evaluate(node: Node, constants: list[Literal | None]) -> Literal | None:
     operands = [each for each in constants if each is not None]
-    if node.kind not in OPERATIONS or len(operands) < len(constants):
+    if node.outcome is None or len(operands) < len(constants):
         return None
     term = operation(node, operands)
     shapes: list[Any] = [term.type_signature.shape, *(operand.value.shape for operand in operands)]
@@ -69,10 +71,10 @@ def _evaluate(node: Node, constants: list[Literal | None]) -> Literal | None:
 
 def _spell(literal: Literal, source: Source) -> str:
     if scalar := filler(literal):
-        return f'(BroadcastTo "{spell_shape(literal.value.shape)}" {_spell(scalar, source)})'
+        return f'(BroadcastTo "{source.shapes.describe(literal.value.shape)}" {_spell(scalar, source)})'
     match spell_scalar(literal):
-        case kind, dtype, value:
-            return f'({kind} "{dtype}" {value})' if kind == "Number" else f'({kind} "{dtype}" "{value}")'
+        case kind, *columns:
+            return f"({kind} {spell_columns(columns)})"
     return f"(Constant {source.number(literal)})"
 
 

@@ -1,10 +1,10 @@
 """Local work in one place to one section."""
 
-from rewriter.compiler.canonical import settled_plan
 from rewriter.compiler.config import Config
 from rewriter.compiler.engine import Statistics
 from rewriter.compiler.layout import only_section
-from rewriter.compiler.plan import collector_paused, homes, members
+from rewriter.compiler.pieces import homes, members
+from rewriter.compiler.plan import Plan, collector_paused
 from rewriter.language.terms import Intrinsic, Lambda, Section, Term, excerpt, free_names, subterms
 from rewriter.language.types import FederatedType, FunctionType, Placement, Type
 
@@ -22,9 +22,7 @@ def consolidate(term: Term, config: Config) -> Section:
     _check_one_placement(everything)
     parameter, result = function.parameter_type, function.result.type_signature
     with collector_paused():
-        return only_section(
-            settled_plan(function, config, Statistics()), parameter and members(parameter), members(result)
-        )
+        return only_section(Plan(function, config, Statistics()), parameter and members(parameter), members(result))
 
 
 def _as_function(term: Term) -> Lambda:

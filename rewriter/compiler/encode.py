@@ -1,12 +1,13 @@
 """A term as the flat `Source...` facts of rules/schema.egg. Nothing is reduced here."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rewriter.compiler.spelling import balanced, filler, is_empty, path_to, spell_scalar, spell_shape
+from rewriter.compiler.nodes import can_fail, is_total
+from rewriter.compiler.shape_facts import ShapeFacts
+from rewriter.compiler.spelling import balanced, constructor_of, filler, is_empty, path_to, spell_scalar, spell_shape
 from rewriter.language.intrinsics import GENERIC_ZERO
 from rewriter.language.limits import MAX_CALL_DEPTH, LimitError
 from rewriter.language.scopes import Scope, Site, resolve
@@ -24,8 +25,7 @@ from rewriter.language.terms import (
     Struct,
     Term,
 )
-from rewriter.language.types import FederatedType, FunctionType, StructType, TensorType, Type
-from rewriter.ops import Shape
+from rewriter.language.types import FederatedType, FunctionType, StructType, TensorType, Type, leaves
 
 _SELECTS = ("federated_select", "federated_secure_select")
 
@@ -33,18 +33,18 @@ _SELECTS = ("federated_select", "federated_secure_select")
 class Source:
     """The facts for some results, in which `inputs` may be free. `objects` are what stays outside, behind numbers.
 
-    `lacks_shapes` tells that the facts lack some operation's shape: it is unknown, or a rule makes the operation.
+    `lacks_facts` tells that they may not say of each operation what its shape is and that it cannot fail.
     """
 
     def __init__(self, results: Sequence[Term], inputs: Sequence[Reference] = ()) -> None:
         self.facts: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
         self.objects: list[Any] = []
-        self.lacks_shapes = False
+        self.inputs, self.shapes = inputs, ShapeFacts(self._state)
+        self.lacks_facts = self._can_fail = False
         self._inputs = {reference: number for number, reference in enumerate(inputs)}
         self._numbers: dict[Any, int] = {}
         self._types: dict[Any, int] = {}
-        self._ensured: dict[int, Type] = {}
-        self._shapes: set[Shape] = set()
+        self._sizes: dict[tuple[int, str], None] = {}
         self._stated: set[tuple[Any, ...]] = set()
         self._nodes: dict[Any, int] = {}
         *sites, root = resolve(Struct(results))
@@ -63,9 +63,16 @@ class Source:
             node = self._node(site)
             placed = isinstance(site.term.type_signature, FederatedType)
             self._state("SourceResult", number, self._add(self._top, "Member", (), node) if placed else node)
-        for (attributes, ensured), shape in itertools.product(self._ensured.items(), self._shapes):
-            if ensured.is_assignable_from(TensorType("bool", shape)):
-                self._state("Fits", attributes, spell_shape(shape))
+        # An argument is not evaluated before its call, so one failure anywhere could reach any parameter.
+        self.lacks_facts |= self._can_fail
+        for node, shape in self._sizes:
+            relation = "SourceSize" if self._can_fail else "SourceShape"
+            self.facts[relation].append((self._lambdas[self._owners[node]], node, shape))
+
+    def take_facts(self) -> dict[str, list[tuple[Any, ...]]]:
+        """Those stated since the last call."""
+        facts, self.facts = self.facts, defaultdict(list)
+        return facts
 
     def number(self, thing: Any) -> int:
         """The number that stands for `thing` in the e-graph."""
@@ -125,7 +132,11 @@ class Source:
         assert isinstance(function.type_signature, FunctionType)
         parameter = function.type_signature.parameter or StructType([])
         lowered = name.startswith(("federated_", "generic_"))
-        self.lacks_shapes |= name.startswith("generic_")
+        self.lacks_facts |= name.startswith("generic_")
+        if name.startswith("generic_"):
+            self._can_fail |= _is_vague(parameter)
+        elif not lowered:
+            self._can_fail |= not is_total(name, list(leaves(parameter)))
         if parameter.has_function and (name in _SELECTS or not lowered):
             fields = [self._field(owner, argument, i, parameter) for i in range(len(parameter.parts))]
             for i, type_ in enumerate(parameter.parts):
@@ -137,54 +148,37 @@ class Source:
         return self._add(owner, "Primitive", (name, self.number(function)), argument)
 
     def _operation(self, owner: Scope, term: Operation, operands: list[int]) -> int:
-        name, settings, result = term.op.name, dict(term.attributes), term.type_signature
-        types = [child.type_signature for child in term.children if isinstance(child.type_signature, TensorType)]
-        kind, columns = "Other", tuple[Any, ...]()
-        if name == "cast":
-            kind, columns = "Cast", (types[0].dtype_name, result.dtype_name)
-        elif name == "where":
-            kind = "Where"
-        elif term.op.elementwise and not settings:
-            kind, columns = "Unary" if len(operands) == 1 else "Binary", (name, types[0].dtype_name)
-        elif name in ("reshape", "broadcast_to") and None not in result.shape:
-            kind, columns = "Reshape" if name == "reshape" else "BroadcastTo", (spell_shape(result.shape),)
-        elif name == "transpose":
-            kind, columns = "Transpose", (self._order(settings["axes"]),)
-        elif name == "slice" and (span := _span(types[0].shape, **settings)):
-            kind, columns = "Slice", span
-        elif name == "concatenate" and len(operands) == 2:
-            kind, columns = "Concatenate", (settings["axis"],)
-        elif name == "dimension":
-            self._state("Axis", self.number(term.attributes), settings["axis"])
-        elif name == "ensure_shape":
-            self._ensured[self.number(term.attributes)] = TensorType("bool", result.shape)
+        settings, result = dict[str, Any](term.attributes), term.type_signature
+        types: Any = tuple([child.type_signature for child in term.children])
+        kind, columns = constructor_of(term.op, settings, types, result)
         if kind == "Other":
-            node = self._add(owner, kind, (name, self.number(term.attributes)), self._struct(owner, operands))
+            node = self._add(owner, kind, (term.op.name, self._attributes(term)), self._struct(owner, operands))
         else:
             node = self._add(owner, kind, columns, *operands)
+        if kind == "Transpose" and list(settings["axes"]) == sorted(settings["axes"]):
+            self._state("SourceIdentity", *columns)
+        self._can_fail |= can_fail(term.op, types)
+        self.shapes.relate(types, result)
         for each, type_ in zip((node, *operands), (result, *types)):
-            self._shape(each, type_.shape)
+            if None in type_.shape:
+                self.lacks_facts = True
+            else:
+                self._sizes[each, self.shapes.describe(type_.shape)] = None
         return node
 
-    def _order(self, axes: Any) -> str:
-        if list(axes) == sorted(axes):
-            self._state("SourceIdentity", spell_shape(axes))
-        return spell_shape(axes)
-
-    def _shape(self, node: int, shape: Shape) -> None:
-        if None in shape:
-            self.lacks_shapes = True
-            return
-        text = spell_shape(shape)
-        self._state("SourceShape", self._lambdas[self._owners[node]], node, text)
-        if shape not in self._shapes:
-            self._shapes.add(shape)
-            for axis, size in enumerate(shape):
-                self._state("Extent", text, axis, size)
+    def _attributes(self, term: Operation) -> int:
+        number, settings = self.number(term.attributes), dict(term.attributes)
+        if isinstance(settings.get("axis"), int):
+            self._state("Axis", number, settings["axis"])
+        if term.op.name == "ensure_shape":
+            self.shapes.check(number, term.type_signature.shape)
+        return number
 
     def _literal(self, literal: Literal) -> int:
         if scalar := filler(literal):
-            return self._add(self._top, "BroadcastTo", (spell_shape(literal.value.shape),), self._literal(scalar))
+            value = self._literal(scalar)
+            self._sizes[value, self.shapes.describe(())] = None
+            return self._add(self._top, "BroadcastTo", (self.shapes.describe(literal.value.shape),), value)
         kind, *columns = spell_scalar(literal) or ("Constant", self.number(literal))
         return self._add(self._top, str(kind), tuple(columns))
 
@@ -194,7 +188,9 @@ class Source:
                 [] if type_.is_local_data and not isinstance(type_, StructType) else list(map(self._type, type_.parts))
             )
             if isinstance(type_, TensorType):
-                self.lacks_shapes |= None in type_.shape
+                self.lacks_facts |= None in type_.shape
+                if None not in type_.shape:
+                    self.shapes.describe(type_.shape)
                 number = self._new_type(type_, "Tensor", type_.dtype_name, spell_shape(type_.shape))
             elif is_empty(type_):
                 number = self._new_type(type_, "Empty")
@@ -265,6 +261,10 @@ def _is_builtin_function(term: Term) -> bool:
     return isinstance(term, Intrinsic | Foreign) and isinstance(term.type_signature, FunctionType)
 
 
+def _is_vague(type_: Type) -> bool:
+    return None in type_.shape if isinstance(type_, TensorType) else any(map(_is_vague, type_.parts))
+
+
 def _call_depth(sites: list[Site]) -> int:
     depths: dict[Site, int] = {}
     for site in sites:
@@ -272,12 +272,3 @@ def _call_depth(sites: list[Site]) -> int:
         parts = [bound] if bound else site.children
         depths[site] = max(map(depths.__getitem__, parts), default=0) + isinstance(site.term, Lambda)
     return max(depths.values())
-
-
-def _span(shape: Shape, **settings: Any) -> tuple[int, int, int] | None:
-    """The axis, start and stop of a contiguous slice of a known dimension."""
-    size = shape[settings["axis"]]
-    if size is None or settings["step"] != 1:
-        return None
-    start, stop, _ = slice(settings["start"], settings["stop"]).indices(size)
-    return settings["axis"], start, max(start, stop)

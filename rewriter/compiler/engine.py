@@ -12,13 +12,15 @@ from typing import Any
 
 from rewriter import locks
 from rewriter.compiler.config import Config
-from rewriter.compiler.native import bindings, can_free, new_egraph, parse, put_aside, spare
+from rewriter.compiler.egg import bindings, can_free, new_egraph, parse, put_aside, spare
 from rewriter.compiler.rulebook import Rule, read_rules, schema, shipped_rules
 from rewriter.compiler.snapshot import Snapshot
 from rewriter.language.limits import MAX_NODES, MAX_ROUNDS, LimitError
 
 # Users' rules may multiply the e-graph by this much, or add this many nodes, in at most this many rounds.
 USER_GROWTH, USER_NODES, USER_ROUNDS = 4, 20_000, 500
+
+_ACTIONS_PER_RULE = 16
 
 # Calls are gated for so many rounds, once they are this deep, this many, and still multiplying.
 _GATED_ROUNDS, _GATE_DEPTH, _GATE_FRAMES = 1500, 6, 200
@@ -80,9 +82,10 @@ class Engine:
         self._answers += 1
         ruleset = f"answers{self._answers}"
         _run(self._egraph, f"(ruleset {ruleset})")
-        # One text for each, as egglog 13 copies the whole of a text into every expression that it parses from it.
-        for i, action in enumerate(actions):
-            _run(self._egraph, f'(rule () ({action}) :ruleset {ruleset} :name "{i}")')
+        # Each text is short, as egglog 13 copies the whole of one into every expression that it parses from it.
+        for i in range(0, len(actions), _ACTIONS_PER_RULE):
+            some = " ".join(actions[i : i + _ACTIONS_PER_RULE])
+            _run(self._egraph, f'(rule () ({some}) :ruleset {ruleset} :name "{i}")')
         _run(self._egraph, f"(run {ruleset} 1)")
 
     def saturate(self) -> None:

@@ -1,62 +1,26 @@
-"""Extraction: one node for each class, chosen greedily and never by its number.
+"""Extraction: the e-graph's tables as rows that can be written as terms, and one node chosen for each class."""
 
-The cheapest node is the shallowest, so a shared operand costs nothing more. Ties go to the smaller sum of the
-operands' depths, and then to a fingerprint of the structure. A node that a rule has subsumed is the last resort.
-"""
-
-import heapq
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
+from rewriter.compiler.choosing import Chooser
+from rewriter.compiler.encode import Source
+from rewriter.compiler.nodes import STATES, Head, Node, Row
+from rewriter.compiler.sharing import improved
 from rewriter.compiler.snapshot import EClass, Snapshot
-from rewriter.compiler.spelling import read_scalar, read_shape
+from rewriter.compiler.spelling import OPERATIONS, read_scalar, read_shape
+from rewriter.language.intrinsics import POSITION
 from rewriter.language.terms import Foreign, Intrinsic, Literal
 from rewriter.language.traversal import postorder
 from rewriter.language.types import TensorType, Type
 
-OPERATIONS = frozenset(
-    ["Unary", "Binary", "Where", "Cast", "BroadcastTo", "Reshape", "Transpose", "Slice", "Concatenate", "Other"]
-)
-STATES = ("State", "Held")
 _LITERALS = ("Number", "Special", "Constant")
 _STRUCTURE = ("Nothing", "Pair", "First", "Second", "Input", "Position", "Primitive", "Cross", "Bounded", "Select")
 
 # The column of a constructor that holds an object's number.
 _NUMBERED = {"Constant": 0, "Other": 1, "Primitive": 1}
-
-# A row that can be written as a term: kind, data, a hash of the data, operands, class, and whether it is subsumed.
-_Candidate: TypeAlias = tuple[str, Any, int, list[EClass], EClass, bool]
-
-_NO_BINDERS: frozenset[EClass] = frozenset()
-
-
-class Node:
-    """A constructor of the schema with its leading columns in `data`, or one of these:
-
-    Literal (literal)   Kept (type)   Parameter (kept function)   State (fold, type)   Held (fold)
-
-    `binders` are the kept functions and the folds whose parameters it reads from within.
-    """
-
-    __slots__ = ("binders", "children", "data", "depth", "eclass", "fingerprint", "kind")
-
-    def __init__(self, kind: str, data: Any, children: list["Node"], eclass: EClass, depth: int, mark: int) -> None:
-        self.kind, self.data, self.children, self.eclass = kind, data, children, eclass
-        self.depth, self.fingerprint = depth, mark
-        self.binders: frozenset[EClass] = frozenset(data[:1]) if kind in ("Parameter", "Held") else _NO_BINDERS
-        for child in children:
-            if child.binders:
-                self.binders = child.binders if self.binders <= child.binders else self.binders | child.binders
-        if kind == "Kept":
-            self.binders -= {eclass}
-
-    def fields(self) -> list["Node"]:
-        """The nodes that a tree of pairs holds."""
-        if self.kind == "Pair":
-            return [field for child in self.children for field in child.fields()]
-        return [] if self.kind == "Nothing" else [self]
 
 
 class Recurrence(NamedTuple):
@@ -72,22 +36,21 @@ class Recurrence(NamedTuple):
 
 
 class Extraction:
-    """The chosen nodes. Given an `earlier` extraction it keeps those choices, and makes more for new classes."""
+    """The chosen nodes of a saturated e-graph. `results` are the program's, and `live` all that those need."""
 
-    def __init__(self, snapshot: Snapshot, objects: list[Any], earlier: "Extraction | None" = None) -> None:
-        self.snapshot, self._objects = snapshot, objects
-        self.nodes: dict[EClass, Node] = earlier.nodes if earlier else {}
-        self._leaf_types: dict[EClass, Type] = {
-            **{eclass: TensorType(dtype, read_shape(shape)) for dtype, shape, eclass in snapshot.read("Tensor")},
-            **{eclass: objects[number] for number, eclass in snapshot.read("Sequence")},
-        }
-        self.orders = {eclass: read_shape(text) for text, eclass in snapshot.read("Order")}
-        # The identities of all ranks are one class.
-        self.orders.update({eclass: () for _, eclass in snapshot.rows("Unchanged")})
-        self._parameters = snapshot.mapping("Parameter")
-        self._folds: dict[EClass, dict[EClass, tuple[Type, list[EClass]]]] = defaultdict(dict)
-        self._choose(self._candidates())
-        self.results = [self.node(row[1]) for row in sorted(snapshot.read("Result"), key=lambda row: row[0])]
+    def __init__(self, snapshot: Snapshot, source: Source) -> None:
+        self._source, self._chooser = source, Chooser()
+        rows = self._read(snapshot)
+        self._chooser.choose(rows)
+        roots = [row[1] for row in sorted(snapshot.read("Result"), key=lambda row: row[0])]
+        self.nodes = self._chooser.nodes
+        self.nodes = self._chooser.nodes = improved(self.nodes, rows, [self.node(root).eclass for root in roots])
+        self.results = list(map(self.node, roots))
+        self.live = self.reach(self.results)
+
+    def extend(self, snapshot: Snapshot) -> None:
+        """Takes up new classes, from rules that have merged none of the old."""
+        self._chooser.choose(self._read(snapshot))
 
     def node(self, eclass: EClass) -> Node:
         if eclass not in self.nodes:
@@ -121,75 +84,71 @@ class Extraction:
 
         return postorder(pending, operands)
 
-    def _candidates(self) -> Iterator[_Candidate]:
-        snapshot, chosen = self.snapshot, self.nodes
-        for table in (*_LITERALS, *sorted(OPERATIONS), *_STRUCTURE):
-            sorts = snapshot.tables[table].input_sorts
-            width = len(sorts) - sorts.count("Value")
-            decoded: dict[tuple[EClass, ...], tuple[str, Any, int] | None] = {}
-            for row in snapshot.tables[table].rows:
-                if (eclass := row.output) not in chosen:
-                    inputs = row.inputs
-                    columns = tuple(inputs[:width])
-                    if columns not in decoded:
-                        decoded[columns] = self._decode(table, sorts, columns)
-                    if head := decoded[columns]:
-                        yield *head, inputs[width:], eclass, row.subsumed
-        kept = {eclass: self._objects[number] for number, _, eclass in snapshot.read("Kept")}
-        for function, result, _ in snapshot.read("Returns"):
-            yield "Kept", (kept[function],), 1, [result], function, False
-        for function, eclass in self._parameters.items():
-            yield "Parameter", (function,), 2, [], eclass, False
-        for (fold, type_, state, *recurrence), _ in snapshot.rows("Recurrence"):
-            if type_ in self._leaf_types:
-                # Rules may show two fields equal in one role alone, as they do empty tensors. Either field then serves.
-                field = self._leaf_types[type_], [state, *recurrence]
-                self._folds[fold].update(dict.fromkeys(field[1][:3], field))
-                yield "State", (fold, self._leaf_types[type_]), 3, [], state, False
-                for side in (0, 1):
-                    yield "Held", (fold,), 4 + side, [], recurrence[side], False
+    def _read(self, snapshot: Snapshot) -> list[Row]:
+        self.snapshot = snapshot
+        self._leaf_types: dict[EClass, Type] = {
+            **{eclass: TensorType(dtype, read_shape(shape)) for dtype, shape, eclass in snapshot.read("Tensor")},
+            **{eclass: self._source.objects[number] for number, eclass in snapshot.read("Sequence")},
+        }
+        self.orders = {eclass: read_shape(text) for text, eclass in snapshot.read("Order")}
+        # The identities of all ranks are one class.
+        self.orders.update({eclass: () for _, eclass in snapshot.rows("Unchanged")})
+        self._parameters = snapshot.mapping("Parameter")
+        self._folds: dict[EClass, dict[EClass, tuple[Type, list[EClass]]]] = defaultdict(dict)
+        tables = (*_LITERALS, *sorted(OPERATIONS), *_STRUCTURE)
+        return [*(row for table in tables for row in self._rows(table)), *self._functions(), *self._states()]
 
-    def _decode(self, table: str, sorts: list[str], columns: tuple[EClass, ...]) -> tuple[str, Any, int] | None:
+    def _rows(self, name: str) -> Iterator[Row]:
+        table, chosen = self.snapshot.tables[name], self._chooser.nodes
+        width = len(table.input_sorts) - table.input_sorts.count("Value")
+        heads: dict[tuple[EClass, ...], Head | None] = {}
+        for row in table.rows:
+            if (eclass := row.output) not in chosen:
+                inputs = row.inputs
+                columns = tuple(inputs[:width])
+                if columns not in heads:
+                    heads[columns] = self._head(name, table.input_sorts, columns)
+                if head := heads[columns]:
+                    yield Row(head, inputs[width:], eclass, row.subsumed)
+
+    def _functions(self) -> Iterator[Row]:
+        types = {eclass: self._source.objects[number] for number, _, eclass in self.snapshot.read("Kept")}
+        for function, result, _ in self.snapshot.read("Returns"):
+            yield Row(_head("Kept", (types[function],), types[function]), [result], function)
+        for function, eclass in self._parameters.items():
+            if types[function].parameter is not None:
+                yield Row(_head("Parameter", (function,), types[function].parameter), [], eclass)
+
+    def _states(self) -> Iterator[Row]:
+        for (fold, type_class, *classes), _ in self.snapshot.rows("Recurrence"):
+            if type_ := self._leaf_types.get(type_class):
+                state, left, right, _, step, _ = classes
+                # Rules may show two fields equal in one role alone, as they do empty tensors. Either field then serves.
+                self._folds[fold].update(dict.fromkeys((state, left, right), (type_, classes)))
+                yield Row(_head("State", (fold, type_), type_), [step], state)
+                yield Row(_head("Held", (fold,), type_, "left"), [], left)
+                yield Row(_head("Held", (fold,), type_, "right"), [], right)
+
+    def _head(self, table: str, sorts: list[str], columns: tuple[EClass, ...]) -> Head | None:
+        """None if a column has no form of its own, as a struct's type or an order that is not yet worked out."""
         readers: dict[str, Any] = {**self.snapshot.readers, "Type": self._leaf_types.get, "Axes": self.orders.get}
         data = [readers[sort](column) for sort, column in zip(sorts, columns)]
         if any(each is None for each in data):
             return None
         if table in _NUMBERED:
-            data[_NUMBERED[table]] = self._objects[data[_NUMBERED[table]]]
-        if table in _LITERALS:
-            literal: Literal = data[0] if table == "Constant" else read_scalar(*data)
-            return "Literal", (literal,), zlib.crc32(literal.digest)
-        # An input's number is left out, as it varies with the way that the program takes its arguments.
-        plain = [each for each in data if table != "Input" and not isinstance(each, Intrinsic | Foreign | Type)]
-        return table, tuple(data), zlib.crc32(ascii((table, plain)).encode())
+            data[_NUMBERED[table]] = self._source.objects[data[_NUMBERED[table]]]
+        match table:
+            case "Number" | "Special" | "Constant":
+                literal: Literal = data[0] if table == "Constant" else read_scalar(*data)
+                return Head("Literal", (literal,), zlib.crc32(literal.digest), literal.type_signature)
+            case "Input":
+                # Its number is left out of the mark, as it varies with the way that the program takes its arguments.
+                return _head(table, tuple(data), self._source.inputs[data[0]].type_signature)
+            case "Position":
+                return _head(table, (), POSITION)
+        declared = data[1].type_signature.result if table == "Primitive" else None
+        return _head(table, tuple(data), declared, *(x for x in data if not isinstance(x, Intrinsic | Foreign | Type)))
 
-    def _choose(self, candidates: Iterable[_Candidate]) -> None:
-        """Knuth's generalisation of Dijkstra's search: a node is offered once its operands are chosen."""
-        chosen = self.nodes
-        waiting = defaultdict(list)
-        offers: list[tuple[bool, int, int, int, int, Any, list[Node]]] = []
 
-        def offer(candidate: _Candidate) -> None:
-            children = []
-            for operand in candidate[3]:
-                if (child := chosen.get(operand)) is None:
-                    waiting[operand].append(candidate)
-                    return
-                children.append(child)
-            depths = [child.depth for child in children]
-            # A constant, even a broadcast scalar, is cheaper than any input and than any other operation.
-            depth = 1 + max(depths) if depths else 0 if candidate[0] in ("Literal", "Nothing") else 2
-            is_fill = candidate[0] == "BroadcastTo" and depth == 1 and not children[0].data[0].value.ndim
-            mark = hash((candidate[2], *[child.fingerprint for child in children]))
-            heapq.heappush(
-                offers, (candidate[5], depth, sum(depths) - is_fill, mark, id(candidate), candidate, children)
-            )
-
-        for candidate in candidates:
-            offer(candidate)
-        while offers:
-            _, depth, _, mark, _, (kind, data, _, _, eclass, _), children = heapq.heappop(offers)
-            if eclass not in chosen:
-                chosen[eclass] = Node(kind, data, children, eclass, depth, mark)
-                for candidate in waiting.pop(eclass, ()):
-                    offer(candidate)
+def _head(kind: str, data: Any, declared: Type | None, *marked: Any) -> Head:
+    return Head(kind, data, zlib.crc32(ascii((kind, marked)).encode()), declared)

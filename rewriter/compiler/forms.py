@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from rewriter.compiler.aggregator import Aggregator, carried_by, packed, paths_in
-from rewriter.compiler.canonical import settled_plan
 from rewriter.compiler.config import Config
 from rewriter.compiler.engine import Statistics
-from rewriter.compiler.extract import Node
 from rewriter.compiler.layout import Layout
-from rewriter.compiler.plan import SECURE_SUMS, Exchange, Plan, homes, members
-from rewriter.compiler.readback import Output, Path, Typed, section
+from rewriter.compiler.nodes import Node
+from rewriter.compiler.pieces import Path, homes, members
+from rewriter.compiler.plan import Plan
+from rewriter.compiler.readback import Output, Typed, section
+from rewriter.compiler.staging import SECURE_SUMS, Exchange
 from rewriter.language.intrinsics import POSITION
 from rewriter.language.terms import Term, excerpt
 from rewriter.language.types import CLIENTS, SERVER, FederatedType, FunctionType, StructType, Type
@@ -29,7 +30,7 @@ def round_plan(function: Term, config: Config) -> Plan:
         and members(signature.parts[0].parts[0]).is_assignable_from(members(result.parts[0]))
     ):
         raise TypeError(f"a round is (<S@SERVER,{{D}}@CLIENTS> -> <S@SERVER,X@SERVER>), but this is {signature}")
-    return _one_exchange(settled_plan(function, config, Statistics()))
+    return _one_exchange(Plan(function, config, Statistics()))
 
 
 def map_reduce_sections(plan: Plan) -> list[Term]:
@@ -65,7 +66,7 @@ def broadcast_sections(function: Term, config: Config) -> list[Term]:
         and homes(signature.result) == {CLIENTS}
     ):
         raise TypeError(f"a BroadcastForm is made of (<S@SERVER,{{D}}@CLIENTS> -> {{X}}@CLIENTS), not {signature}")
-    plan = settled_plan(function, config, Statistics())
+    plan = Plan(function, config, Statistics())
     if any(node.kind == "Cross" and node.data[0] != "down" for node in plan.live):
         aggregate = next(call for stage in Layout(plan).stages for call in stage.up)
         raise ValueError(f"a BroadcastForm has no aggregation, but this has one: {excerpt(aggregate)}")

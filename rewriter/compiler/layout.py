@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from rewriter.compiler.aggregator import Aggregator, carried_by, packed, paths_in
-from rewriter.compiler.extract import OPERATIONS, Node
-from rewriter.compiler.plan import SECURE_SUMS, Plan, join_pieces
-from rewriter.compiler.readback import Output, Path, Typed, abstract, nodes_of, section, select
+from rewriter.compiler.nodes import ARRIVALS, Node
+from rewriter.compiler.pieces import Path, join_pieces, select
+from rewriter.compiler.plan import Plan
+from rewriter.compiler.readback import Output, Typed, abstract, nodes_of, section
+from rewriter.compiler.staging import SECURE_SUMS
 from rewriter.language.terms import Call, Lambda, Reference, Section, Selection, Struct, Term, call_intrinsic
 from rewriter.language.traversal import postorder
 from rewriter.language.types import CLIENTS, SERVER, FederatedType, StructType, Type
@@ -19,7 +22,12 @@ _CLIENTS = ("federated_map", "federated_zip_at_clients", "federated_value_at_cli
 _ALL_EQUAL = ("federated_map_all_equal", "federated_zip_all_equal", "federated_value_at_clients")
 _Venue = tuple[str, str, str] | None
 
-_ARRIVALS = ("Input", "Position", "Cross", "Select")
+
+class _Source(NamedTuple):
+    """A term that holds a node's value, and where in it."""
+
+    term: Term
+    path: Path = ()
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Layout:
         # What each section returns, by venue and number, under keys by which its users find it in `_returned`.
         self._outputs: dict[tuple[_Venue, int], dict[Any, Output]] = defaultdict(dict)
         self._returned: dict[Any, Term] = {}
-        self._sources: dict[Node, tuple[Term, Path]] = {}
+        self._sources: dict[Node, _Source] = {}
         self._request_outputs()
         self._carry_work(_SERVER)
         self._carry_work(_CLIENTS)
@@ -86,14 +94,14 @@ class Layout:
         for number in numbers if len(numbers) > 1 else ():
             roots = nodes_of(list(self._outputs[venue, number].values()))
             placed: set[Node] = set()
-            for node in _walk(roots, lambda node: node in done or node.kind in _ARRIVALS):
+            for node in _walk(roots, lambda node: node in done or node.kind in ARRIVALS):
                 if node in done:
                     carried[done[node]][node] = None
-                if node in done or node.kind in _ARRIVALS or not placed.isdisjoint(node.children):
+                if node in done or node.kind in ARRIVALS or not placed.isdisjoint(node.children):
                     placed.add(node)
             # What only a branch or a loop's body computes might fail outside it.
-            for node in _walk(roots, lambda node: node in done or node.kind in (*_ARRIVALS, "Kept")):
-                if node in placed and (node.kind in OPERATIONS or node.kind == "Primitive"):
+            for node in _walk(roots, lambda node: node in done or node.kind in (*ARRIVALS, "Kept")):
+                if node in placed and (node.outcome or node.kind == "Primitive"):
                     done.setdefault(node, number)
         for number, nodes in carried.items():
             self._outputs[venue, number].update({("carried", venue, node): node for node in nodes})
@@ -123,7 +131,7 @@ class Layout:
 
     def _arrive(self, nodes: list[Node], uri: str, *operands: Term) -> Call:
         call = call_intrinsic(uri, *operands)
-        self._sources.update({node: (call, path) for node, path in paths_in(nodes).items()})
+        self._sources.update({node: _Source(call, path) for node, path in paths_in(nodes).items()})
         return call
 
     def _run(self, venue: _Venue, number: int) -> None:
@@ -153,24 +161,25 @@ class Layout:
 
     def _gather(self, output: Output, venue: _Venue, given: dict[Node, Path]) -> tuple[list[Term], dict[Node, Path]]:
         """The terms that a section reads besides `given`, and where each node lies once they are packed."""
-        found: dict[Node, tuple[Term, Path]] = {}
+        source_of = cache(lambda node: None if node in given else self._source(node, venue))
+        read = _walk(nodes_of(output), lambda node: node in given or source_of(node) is not None)
+        sources = {node: source for node in read if (source := source_of(node))}
+        terms = list(dict.fromkeys(source.term for source in sources.values()))
+        places = paths_in(terms)
+        return terms, {node: (*places[source.term], *source.path) for node, source in sources.items()}
 
-        def arrives(node: Node) -> bool:
-            if node in given:
-                return True
-            if node.kind == "Input":
-                found[node] = select(self._parameter, self._plan.inputs[node.data[0]][0]), ()
-            elif node.kind == "Position":
-                found[node] = call_intrinsic("federated_client_position"), ()
-            elif node.kind in _ARRIVALS:
-                found[node] = self._sources[node]
-            elif ("carried", venue, node) in self._returned:
-                found[node] = self._returned["carried", venue, node], ()
-            return node in found
-
-        _walk(nodes_of(output), arrives)
-        order = {term: i for i, term in enumerate(dict.fromkeys(term for term, _ in found.values()))}
-        return list(order), {node: (order[term], *path)[len(order) == 1 :] for node, (term, path) in found.items()}
+    def _source(self, node: Node, venue: _Venue) -> _Source | None:
+        """Where a section finds the node, unless it has to compute it."""
+        match node.kind:
+            case "Input":
+                path, _ = self._plan.inputs[node.data[0]]
+                return _Source(select(self._parameter, path))
+            case "Position":
+                return _Source(call_intrinsic("federated_client_position"))
+            case "Cross" | "Select":
+                return self._sources[node]
+        carried = self._returned.get(("carried", venue, node))
+        return None if carried is None else _Source(carried)
 
     def _operator(self, parameter: Type | None, paths: dict[Node, Path], output: Output) -> Term:
         """An intrinsic's function operand: a section, in a closure if it reads unplaced arguments of the program."""

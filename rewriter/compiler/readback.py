@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from rewriter.compiler.extract import OPERATIONS, Node
+from rewriter.compiler.nodes import Node, vague
+from rewriter.compiler.pieces import Path, select
 from rewriter.compiler.snapshot import EClass
-from rewriter.compiler.spelling import balanced, is_empty, read_shape
+from rewriter.compiler.spelling import OPERATIONS, balanced, is_empty
 from rewriter.language.terms import (
     Call,
     Lambda,
@@ -23,7 +24,6 @@ from rewriter.language.types import FunctionType, SequenceType, StructType, Tens
 
 # A term, a pair of trees, or the empty tuple.
 Tree: TypeAlias = Term | tuple["Tree", ...]
-Path: TypeAlias = tuple[int, ...]
 
 
 class Typed(NamedTuple):
@@ -64,17 +64,9 @@ def nodes_of(output: Output) -> list[Node]:
     return [node for part in output for node in nodes_of(part)] if isinstance(output, list) else [output]
 
 
-def select(term: Term, path: Path) -> Term:
-    for index in path:
-        term = Selection(term, index=index)
-    return term
-
-
 def operation(node: Node, operands: Sequence[Term]) -> Operation:
-    name, attributes = _signature(node)
-    if name == "transpose" and isinstance(operand := operands[0].type_signature, TensorType):
-        attributes["axes"] = attributes["axes"] or tuple(range(len(operand.shape)))
-    return _despite_clashes(name, operands, attributes)
+    assert node.outcome is not None
+    return _despite_clashes(node.outcome.op.name, operands, node.outcome.attributes)
 
 
 def assemble(type_: Type, leaves: Iterator[Term], exactly: bool = False) -> Term:
@@ -125,25 +117,6 @@ def _read(roots: list[Node], given: Mapping[Node, Term]) -> dict[Node, Tree]:
     return values
 
 
-def _signature(node: Node) -> tuple[str, dict[str, Any]]:
-    match node.kind, node.data:
-        case "Unary" | "Binary", (name, _):
-            return name, {}
-        case "Cast", (_, dtype):
-            return "cast", {"dtype": dtype}
-        case "BroadcastTo" | "Reshape" as kind, (shape,):
-            return "reshape" if kind == "Reshape" else "broadcast_to", {"shape": read_shape(shape)}
-        case "Transpose", (axes,):
-            return "transpose", {"axes": axes}
-        case "Slice", (axis, start, stop):
-            return "slice", {"axis": axis, "start": start, "stop": stop, "step": 1}
-        case "Concatenate", (axis,):
-            return "concatenate", {"axis": axis}
-        case "Other", (name, attributes):
-            return name, dict(attributes)
-    return "where", {}
-
-
 def _unfold(tree: Tree) -> Tree:
     """A struct's term as the tree of its fields."""
     if isinstance(tree, tuple) or not isinstance(tree.type_signature, StructType):
@@ -172,9 +145,7 @@ def _despite_clashes(name: str, operands: Sequence[Term], attributes: dict[str, 
     try:
         return Operation(name, *operands, **attributes)
     except TypeError:
-        types = [cast(TensorType, x.type_signature) for x in operands]
-        vague = [TensorType(type_.dtype, [None] * len(type_.shape)) for type_ in types]
-        return Operation(name, *map(_widen, operands, vague), **attributes)
+        return Operation(name, *(_widen(x, vague(cast(TensorType, x.type_signature))) for x in operands), **attributes)
 
 
 def _widen(leaf: Term, type_: Type) -> Term:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from rewriter.compiler.plan import SECURE_SUMS, join_pieces, pieces
-from rewriter.compiler.readback import select
+from rewriter.compiler.pieces import join_pieces, pieces, select
 from rewriter.compiler.spelling import is_empty
+from rewriter.compiler.staging import SECURE_SUMS
 from rewriter.language.terms import Call, Lambda, Reference, Selection, Struct, Term, call_intrinsic
 from rewriter.language.types import FunctionType, StructType, Type
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rewriter.compiler.native import bindings, parse
+from rewriter.compiler.egg import bindings, parse
 from rewriter.language.encodings import to_utf_8
 
 _PACKAGE = Path(__file__).resolve().parent.parent

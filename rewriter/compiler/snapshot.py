@@ -2,18 +2,46 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from rewriter.compiler.spelling import spell_columns
 from rewriter.language.traversal import postorder
 
 # egglog's handle on a class, or on an integer or a string.
 EClass: TypeAlias = Any
 
+# An expression longer than this gets a name, as egglog's parser recurses. One that is used twice gets it sooner.
+LONGEST, _LONGEST_REPEATED = 400, 40
+
 
 class Sorted(NamedTuple):
     sort: str
     eclass: EClass
+
+
+# An action for the engine, as pieces of text and the classes that stand between them.
+Action: TypeAlias = tuple[str | Sorted, ...]
+
+
+def value(eclass: EClass) -> Sorted:
+    return Sorted("Value", eclass)
+
+
+def union(eclass: EClass, *other: str | Sorted) -> Action:
+    return "(union ", value(eclass), " ", *other, ")"
+
+
+class _Table(NamedTuple):
+    name: str
+    sorts: list[str]
+
+
+class _Origin(NamedTuple):
+    """The row by which a class was first made."""
+
+    table: str
+    columns: list[Sorted]
 
 
 class Snapshot:
@@ -38,44 +66,41 @@ class Snapshot:
 
         A command cannot hold a class, so it retraces how the class was made.
         """
-        origins: dict[Sorted, tuple[str, list[Sorted]]] = {}
-
-        def parents(each: Sorted) -> list[Sorted]:
-            origins[each] = self._origin(each)
-            return [parent for parent in origins[each][1] if parent.sort not in self.readers]
-
-        order = postorder(classes, parents)
-        uses = Counter(parent for each in order for parent in origins[each][1])
+        origin = cache(self._origin)
+        order = postorder(classes, lambda each: filter(self._is_class, origin(each).columns))
+        uses = Counter(column for each in order for column in origin(each).columns)
         texts: dict[Sorted, str] = {}
         actions: list[str] = []
         for each in order:
-            table, inputs = origins[each]
-            text = f"({' '.join([table, *(texts.get(x) or self._literal(x) for x in inputs)])})"
-            if len(text) > (40 if uses[each] > 1 else 400):
+            table, columns = origin(each)
+            texts[each] = f"({' '.join([table, *(texts.get(x) or self._literal(x) for x in columns)])})"
+            if len(texts[each]) > (_LONGEST_REPEATED if uses[each] > 1 else LONGEST):
                 name = f"({each.sort}Named {first_name + len(actions)})"
-                actions.append(f"(union {name} {text})")
-                text = name
-            texts[each] = text
+                actions.append(f"(union {name} {texts[each]})")
+                texts[each] = name
         return texts, actions
 
-    def _literal(self, value: Sorted) -> str:
-        read = self.readers[value.sort](value.eclass)
-        return f'"{read}"' if value.sort == "String" else str(read)
+    def _is_class(self, column: Sorted) -> bool:
+        return column.sort not in self.readers
 
-    def _origin(self, made: Sorted) -> tuple[str, list[Sorted]]:
-        """A class keeps the number of its oldest node, and that node's operands are older still."""
-        for (table, sorts), row in self._makers[made.eclass]:
-            inputs = list(map(Sorted, sorts, row.inputs))
-            if all(x.sort in self.readers or x.eclass < made.eclass for x in inputs):
-                return table, inputs
-        raise AssertionError("egglog no longer numbers a class by its oldest node")
+    def _literal(self, column: Sorted) -> str:
+        return spell_columns([self.readers[column.sort](column.eclass)])
+
+    def _origin(self, made: Sorted) -> _Origin:
+        """A class keeps the number of its oldest row, whose operands are older still. So retracing those ends."""
+        for table, row in self._makers[made.eclass]:
+            origin = _Origin(table.name, list(map(Sorted, table.sorts, row.inputs)))
+            if all(operand.eclass < made.eclass for operand in filter(self._is_class, origin.columns)):
+                return origin
+        raise AssertionError("egglog no longer numbers a class by its oldest row")
 
     @cached_property
-    def _makers(self) -> dict[EClass, list[Any]]:
+    def _makers(self) -> dict[EClass, list[tuple[_Table, Any]]]:
+        """The rows of each class."""
         makers = defaultdict(list)
         for name, table in self.tables.items():
             if table.output_sort in ("Value", "Type", "Frame", "Axes"):
-                header = name, table.input_sorts
+                header = _Table(name, table.input_sorts)
                 for row in table.rows:
                     makers[row.output].append((header, row))
         return makers

@@ -1,16 +1,68 @@
-"""How structs, shapes and constants are spelled in the e-graph, both ways."""
+"""How operations, structs, shapes and constants are spelled in the e-graph, both ways."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from rewriter.language.terms import Literal
-from rewriter.language.types import DTYPES, StructType, Type
-from rewriter.ops import Shape
+from rewriter.language.types import DTYPES, StructType, TensorType, Type
+from rewriter.ops import Op, Shape
 
 _Tree = TypeVar("_Tree")
+
+OPERATIONS = frozenset(
+    ["Unary", "Binary", "Where", "Cast", "BroadcastTo", "Reshape", "Transpose", "Slice", "Concatenate", "Other"]
+)
+
+
+def constructor_of(
+    op: Op, settings: Mapping[str, Any], operands: Sequence[TensorType], result: TensorType
+) -> tuple[str, tuple[Any, ...]]:
+    """An operation's constructor and leading columns. Those of Other need numbers, and are left to the caller."""
+    match op.name:
+        case "cast":
+            return "Cast", (operands[0].dtype_name, result.dtype_name)
+        case "where":
+            return "Where", ()
+        case name if op.elementwise and not settings:
+            return "Unary" if len(operands) == 1 else "Binary", (name, operands[0].dtype_name)
+        case "reshape" | "broadcast_to" if None not in result.shape:
+            return "Reshape" if op.name == "reshape" else "BroadcastTo", (spell_shape(result.shape),)
+        case "transpose":
+            return "Transpose", (spell_shape(settings["axes"]),)
+        case "slice" if settings["step"] == 1 and (size := operands[0].shape[settings["axis"]]) is not None:
+            start, stop, _ = slice(settings["start"], settings["stop"]).indices(size)
+            return "Slice", (settings["axis"], start, max(start, stop))
+        case "concatenate" if len(operands) == 2:
+            return "Concatenate", (settings["axis"],)
+    return "Other", ()
+
+
+def operation_of(constructor: str, columns: Any, operands: Sequence[TensorType]) -> tuple[str, dict[str, Any]]:
+    """The other way: an operation's name and attributes."""
+    match constructor, columns:
+        case "Unary" | "Binary", (name, _):
+            return name, {}
+        case "Cast", (_, dtype):
+            return "cast", {"dtype": dtype}
+        case "BroadcastTo" | "Reshape", (shape,):
+            return "reshape" if constructor == "Reshape" else "broadcast_to", {"shape": read_shape(shape)}
+        case "Transpose", (axes,):
+            return "transpose", {"axes": axes or tuple(range(len(operands[0].shape)))}
+        case "Slice", (axis, start, stop):
+            return "slice", {"axis": axis, "start": start, "stop": stop, "step": 1}
+        case "Concatenate", (axis,):
+            return "concatenate", {"axis": axis}
+        case "Other", (name, attributes):
+            return name, dict(attributes)
+    return "where", {}
+
+
+def spell_columns(columns: Sequence[int | str]) -> str:
+    """Strings here are the compiler's own: names, dtypes and shapes."""
+    return " ".join(f'"{column}"' if isinstance(column, str) else str(column) for column in columns)
 
 
 def balanced(items: Sequence[_Tree], pair: Callable[[_Tree, _Tree], _Tree]) -> _Tree:

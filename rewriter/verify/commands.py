@@ -1,6 +1,5 @@
 """`rewriter prove` and `rewriter rules`. Each prints as it goes, and returns an exit status."""
 
-import contextlib
 import itertools
 import os
 import textwrap
@@ -8,11 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rewriter.compiler.rulebook import RULES, Rule, RuleError, read_rules, shipped_rules
-from rewriter.proofs.scalars import Inexpressible
-from rewriter.verify.rules.prover import prove_rule
+from rewriter.verify.rules.prover import judge
 from rewriter.verify.rules.solving import Verdict
 from rewriter.verify.rules.theorems import prove_theorems
-from rewriter.verify.rules.trials import counterexample
 
 _SCHEMA = RULES / "schema.egg"
 
@@ -22,7 +19,7 @@ def prove(paths: Iterable[str | os.PathLike[str]] = ()) -> int:
     files = list(map(Path, paths))
     rules, failures, theorems = _rules(files), 0, 0
     for path, group in itertools.groupby(rules, key=lambda rule: rule.path):
-        verdicts = [_report(_title(rule), prove_rule(rule), rule) for rule in group]
+        verdicts = [_report(_title(rule), judge(rule)) for rule in group]
         failures += verdicts.count(False)
         print(f"{_short(path)}: {sum(verdicts)} of {_count(len(verdicts), 'rule')} proved", flush=True)
     if not files or any(map(_is_schema, files)):
@@ -41,7 +38,7 @@ def list_rules(paths: Iterable[str | os.PathLike[str]] = ()) -> int:
     for path, group in itertools.groupby(_rules(list(map(Path, paths))), key=lambda rule: rule.path):
         print(f"# {_short(path)}\n")
         for rule in group:
-            verdict = prove_rule(rule)
+            verdict = judge(rule)
             print(f"{rule.name}: {verdict.status}{' ' if verdict else ': '}{verdict.detail}")
             comment = textwrap.fill(rule.comment, 116)
             print(textwrap.indent(f"{comment}\n{rule.text}".strip(), "    "), end="\n\n", flush=True)
@@ -55,18 +52,14 @@ def _rules(files: list[Path]) -> tuple[Rule, ...]:
     return rules
 
 
-def _report(title: str, verdict: Verdict, rule: Rule | None = None) -> bool:
+def _report(title: str, verdict: Verdict) -> bool:
     if not verdict:
-        found = None
-        if rule and verdict.status in ("refuted", "unknown", "inexpressible"):
-            with contextlib.suppress(Inexpressible):
-                found = counterexample(rule, verdict.hints)
-        print(f"{title}: {'refuted' if found else verdict.status}")
+        print(f"{title}: {verdict.status}")
         print(textwrap.indent(verdict.detail, "    "), flush=True)
-        if found:
-            print(f"    counterexample: {found}", flush=True)
-        elif rule and verdict.status == "refuted":
-            print("    a short search on real values found no counterexample, so the meanings may say too little")
+        if verdict.counterexample:
+            print(f"    counterexample: {verdict.counterexample}", flush=True)
+        elif verdict.status == "undecided":
+            print("    the solver could not rule that out, and a short search on real values did not confirm it")
     return bool(verdict)
 
 

@@ -30,6 +30,7 @@ EVERY_FORM = [
         cond(<true,( -> p.y),( -> exp(p.y))>), cond(<false,( -> p.y),( -> float32(nan))>),
         where(p.b,transpose(p.x,axes=(0,1)),reshape(transpose(p.x,axes=(1,0)),shape=(2,3))),
         concatenate(slice(p.x,axis=1,start=1,stop=2,step=1),broadcast_to(p.y,shape=(2,2)),axis=1),
+        broadcast_to(broadcast_to(p.y,shape=(3,)),shape=(2,3)),
         sum(float32[2](0.5,1.5),axes=(0,),keepdims=false), sequence_sum(p.s)>)""",
     "(x:{int32*}@CLIENTS -> federated_aggregate(<x,0,(a:<int32,int32*> -> add(a[0],sequence_sum(a[1]))),"
     "(a:<int32,int32> -> add(a[0],a[1])),(a:int32 -> a)>))",

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import rewriter as rw
 from rewriter.compiler.encode import Source
-from rewriter.compiler.plan import join_pieces, pieces
-from rewriter.compiler.readback import select
+from rewriter.compiler.pieces import join_pieces, pieces, select
 from rewriter.compiler.spelling import balanced, is_empty, path_to, read_scalar, read_shape
 from rewriter.language.terms import Call, Foreign, Literal, Reference, call_intrinsic
 from rewriter.language.types import FederatedType, FunctionType, SequenceType, StructType, TensorType
@@ -71,7 +70,7 @@ class Arrays:
         self.nodes |= {row[1]: ("Parameter", row[:1]) for kind, row in facts if kind == "Body"}
         self.results = {row[0]: row[2] for kind, row in facts if kind == "Body"}
         self.types = {row[0]: (kind[:-4], row[1:]) for kind, row in facts if kind.endswith("Type")}
-        self.shapes = {row[1]: read_shape(row[2]) for kind, row in facts if kind == "Shape"}
+        self.shapes = {row[1]: read_shape(row[2]) for kind, row in facts if kind in ("Shape", "Size")}
         self.outside = defaultdict(set)
         for lambda_, node in source.facts.get("SourceCaptured", []):
             self.outside[node].add(lambda_)
@@ -93,6 +92,7 @@ class Arrays:
     apply = staticmethod(lambda function, argument: function(argument))
     placed = staticmethod(lambda member_at: Box(cache(member_at)))
     bind = staticmethod(lambda environment, lambda_, argument: (*environment, (lambda_, Box(argument))))
+    sends = staticmethod(lambda route, payload: payload)
     require_type = require_uniform = expect_pair = staticmethod(lambda *_: None)
 
     def part(self, type_, *steps):

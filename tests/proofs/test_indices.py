@@ -66,6 +66,8 @@ def applications(t, draw, x, y, axis):
     a, b, z3_axis = t.tensor(x), t.tensor(y), z3.IntVal(axis)
     mask = np.asarray(y % 3 == 0)
     order = tuple(draw(st.permutations(range(draw(st.sampled_from([x.ndim, x.ndim, y.ndim]))))))
+    # The identities of all ranks are one.
+    axes = tuple(range(x.ndim)) if list(order) == sorted(order) else order
     start, stop = sorted(draw(st.integers(0, x.shape[axis] if axis < x.ndim else 1)) for _ in range(2))
 
     def means(name, *columns):
@@ -77,7 +79,7 @@ def applications(t, draw, x, y, axis):
         "cast": ({"dtype": "int8"}, [x], means("Cast", "int32", "int8", a)),
         "broadcast_to": ({"shape": y.shape}, [x], means("BroadcastTo", b.shape, a)),
         "reshape": ({"shape": y.shape}, [x], means("Reshape", b.shape, a)),
-        "transpose": ({"axes": order}, [x], means("Transpose", t.literal_permutation(order), a)),
+        "transpose": ({"axes": axes}, [x], means("Transpose", t.literal_permutation(order), a)),
         "concatenate": ({"axis": axis}, [x, y], means("Concatenate", z3_axis, a, b)),
         "slice": (
             {"axis": axis, "start": start, "stop": stop, "step": 1},
@@ -114,9 +116,9 @@ def test_a_meaning_is_what_the_interpreter_computes(name, shape, axis, data):
     try:
         wanted = evaluate(Operation(name, *map(Literal, operands), **attributes))
     except TypeError:
-        assert z3.is_false(z3.simplify(meant.works))
+        assert z3.is_false(z3.simplify(z3.And(meant.works, *t.invariants)))
         return
-    assert z3.is_true(z3.simplify(meant.works))
+    assert z3.is_true(z3.simplify(z3.And(meant.works, *t.invariants)))
     assert (meant.dtype.root.name, sizes(meant.shape)) == (wanted.dtype.name, wanted.shape)
     spelled_out = name != "sum_like" or shape == other
     for position in data.draw(st.permutations(list(np.ndindex(wanted.shape))))[: 3 * spelled_out]:

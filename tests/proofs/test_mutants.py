@@ -21,7 +21,7 @@ def test_each_sampled_mutant_is_rejected_or_shown_equivalent():
             found = mutation.outcome(mutant)
             assert found in mutation.OUTCOMES, f"{rule.name}: {mutant.text}"
             outcomes[found] += 1
-    assert min(outcomes["refuted on values"], outcomes["refuted in a model"]) > 10
+    assert min(outcomes["refuted on values"], outcomes["rejected by the solver"]) > 10
 
 
 def test_each_kind_of_mutation_is_made(tmp_path, capsys):

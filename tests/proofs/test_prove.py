@@ -16,6 +16,17 @@ from rewriter.verify.rules.prover import prove_rule
 
 GUIDE = Path(__file__).resolve().parents[2] / "docs" / "rules.md"
 
+SCALED, NEGATED, SQUARED = '(Binary "multiply" d x c)', '(Unary "negative" d x)', '(Unary "square" d x)'
+
+
+def total(item):
+    return f'(Total "add" d s {item} (Number d 0))'
+
+
+def summed(item):
+    uploaded = f'(Cross "up" t {item})'
+    return f'(Cross "report" t {total(uploaded)})'
+
 
 @pytest.fixture
 def file(tmp_path):
@@ -53,7 +64,7 @@ def test_all_that_the_schema_declares_has_a_meaning():
         ('(rewrite (Binary "add" d x (Number d 0)) x)', r"x = -0.0 .* is 0.0, but x is -0.0"),
         ('(rewrite (Binary "subtract" d (Binary "add" d x y) y) x :when ((Float d)))', "with x = .*, y = "),
         # Right for each element, but y may supply the shape.
-        ('(rewrite (Binary "subtract" d (Binary "add" d x y) y) x :when ((Integer d)))', r"int8\["),
+        ('(rewrite (Binary "subtract" d (Binary "add" d x y) y) x :when ((Integer d)))', r"(int8\[|fails)"),
         ('(rewrite (Binary "equal" "int8" x (Number "int8" 1)) x)', r"but x is .*\(int8"),
         # Right for each element, but a negative exponent fails.
         ('(rewrite (Binary "multiply" "int8" (Binary "subtract" "int8" x x) x) '
@@ -61,10 +72,18 @@ def test_all_that_the_schema_declares_has_a_meaning():
         ("(rewrite (Transpose a (Transpose b x)) (Transpose (Then a b) x))", "transpose"),
         ("(rewrite (Slice a i j (Slice a k l x)) (Slice a i j x))", "slice"),
         ("(rewrite (Reshape s (Transpose a x)) (Reshape s x))", "reshape"),
-        ("(rule ((= v (Binary name d x y)) (Shaped x s)) ((Shaped v s)))", "ill-typed"),
+        ("(rule ((= v (Binary name d x y)) (Shaped x s)) ((Shaped v s)))", "(ill-typed|fails)"),
         # The prover cannot express this one, but the interpreter can refute it: a sum of zeros is +0.0.
         ('(rewrite (Unary "negative" d (Other "sum" a x)) (Other "sum" a (Unary "negative" d x)))', "sum"),
         ("(rewrite (First (Pair a b)) b)", "with a = "),
+        # Each of these holds wherever its left side succeeds, but a union works both ways.
+        ('(rewrite (Other "check" m (Pair x (Unary "isnan" d y))) x)', r"check.* fails .*, but x is"),
+        ('(rewrite (Binary "power" "int16" x (Number "int16" -2)) x)', "fails .*negative"),
+        ('(rewrite (Binary "add" "int8" x (BroadcastTo s y)) (Binary "add" "int8" x y) :when ((Sized x s)))', "fails"),
+        ('(rewrite (Binary "subtract" "int8" x x) (BroadcastTo s (Number "int8" 0)) :when ((Sized x s)))', "fails"),
+        # The identities of all ranks are one class.
+        ('(rewrite (Transpose a (Transpose (Order "[0]") x)) x)', "transpose"),
+        (f'(rewrite {total(SQUARED)} (Unary "square" d {total("x")}) :when ((Signed d)))', "x_at_aggregator_1 = "),
         (
             "(rule ((= frame (Enter outer l x)) (= other (Enter elsewhere l y)) (SourceCaptured l node))"
             "      ((union (At frame node) (At elsewhere node))))",
@@ -82,18 +101,32 @@ def test_a_wrong_rule_gets_a_counterexample(text, shown, file, capsys):
 @pytest.mark.parametrize(
     ("text", "status"),
     [
-        ("(rule ((= f (Enter o l x)) (SourcePair l n a b)) ((union (At f n) (Pair (At o a) (At f b)))))", "refuted"),
-        ("(rule ((= v (Input n))) ((Known v)))", "refuted"),
-        ("(rule ((= v (Fold u x z a m))) ((Known v)))", "refuted"),
-        ('(rewrite (Cross "down" t x) x)', "refuted"),
-        ("(rewrite (Place (Member x)) x)", "refuted"),
+        ("(rule ((= f (Enter o l x)) (SourcePair l n a b)) ((union (At f n) (Pair (At o a) (At f b)))))", "undecided"),
+        ("(rule ((= v (Input n))) ((Known v)))", "undecided"),
+        ("(rule ((= v (Fold u x z a m))) ((Known v)))", "undecided"),
+        ('(rewrite (Cross "down" t x) x)', "undecided"),
+        ("(rewrite (Place (Member x)) x)", "undecided"),
         # The base holds, and so does accumulating. Merging does not.
-        ("(rewrite (Fold u x z a m) (Fold u x z a a))", "refuted"),
-        ('(rule ((= v (Unary "negative" d x))) ((Float d)))', "refuted"),
-        ('(rewrite (Number "uint8" 255) (Number "uint8" -1))', "refuted"),
-        ('(rewrite (Binary name d x (Number d n)) (Binary name d x (Number d (* n n))))', "refuted"),
+        ("(rewrite (Fold u x z a m) (Fold u x z a a))", "undecided"),
+        ('(rule ((= v (Unary "negative" d x))) ((Float d)))', "undecided"),
+        ('(rewrite (Number "uint8" 255) (Number "uint8" -1))', "undecided"),
+        ('(rewrite (Binary name d x (Number d n)) (Binary name d x (Number d (* n n))))', "undecided"),
         # A union is symmetric, so the failing side cannot hide by coming first.
-        ('(rule ((= v (Reshape s x))) ((union (Reshape s (Reshape "[5]" x)) v)))', "refuted"),
+        ('(rule ((= v (Reshape s x))) ((union (Reshape s (Reshape "[5]" x)) v)))', "undecided"),
+        # The factor may differ from one participant to the next.
+        (f'(rewrite {total(SCALED)} (Binary "multiply" d {total("x")} c) '
+         ':when ((Integer d) (Sized x s) (Shaped c "[]")))', "undecided"),
+        (f'(rewrite {total(SCALED)} (Binary "multiply" d {total("x")} c) '
+         ':when ((Integer d) (Sized x s) (Shaped c "[]") (Known c)))', "proved"),
+        (f'(rewrite {total(NEGATED)} (Unary "negative" d {total("x")}) :when ((Integer d)))', "proved"),
+        ('(rewrite (Binary "least" "uint8" (Total "least" "uint8" s a z) (Total "least" "uint8" s b z)) '
+         '(Total "least" "uint8" s (Binary "least" "uint8" a b) z))', "proved"),
+        ('(rewrite (Transpose a (Cross "up" (Tensor d s) x)) (Cross "up" (Tensor d r) (Transpose a x)) '
+         ':when ((Sized (Transpose a x) r)))', "proved"),
+        # A crossing is made whichever branch reads it, so it must not fail.
+        ('(rewrite (Binary "power" "int8" (Cross "down" t x) (Cross "down" t y)) '
+         '(Cross "down" t (Binary "power" "int8" x y)))', "undecided"),
+        ('(rule ((= v (Transpose a x)) (= w (Transpose b y))) ((Then a b)))', "undecided"),
         ('(rewrite (Binary "add" d x y) x :when ((Float d) (Integer d)))', "vacuous"),
         ('(rewrite (Unary "sqrt" "int8" x) x)', "vacuous"),
         ("(rewrite (Slice a i j x) x :when ((< j i)))", "vacuous"),
@@ -116,6 +149,36 @@ def test_verdicts(text, status, file):
     (rule,) = read_rules([file(text)])
     verdict = prove_rule(rule)
     assert verdict.status == status, verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("(rule ((= v (Binary n d x y)) (Known x)) ((Wanted v)))", "asks the driver to fold"),
+        # With c = 0 the source uploads nothing but zeros.
+        (f'(rewrite {summed(SCALED)} (Binary "multiply" d {summed("x")} c) '
+         ':when ((Integer d) (Shaped x s) (Known c) (Shaped c "[]")))', 'sends by "up" need not be computable'),
+        ('(rewrite (Cross "down" t (Unary "floor" d x)) (Unary "floor" d (Cross "down" t x)))', 'sends by "down"'),
+        ('(rewrite (Cross "down" (Tensor "float32" s) (Cast "float64" "float32" x)) '
+         '(Cast "float64" "float32" (Cross "down" (Tensor "float64" s) x)))', 'sends by "down"'),
+        # A secure sum reveals only its sum.
+        ('(rule ((= v (Leafwise "federated_secure_sum" t u x b))) ((Open (Cross "up" t x))))', 'sends by "up"'),
+    ],
+)  # fmt: skip
+def test_a_rule_that_leaks_or_misuses_the_driver_is_refused(text, reason, file):
+    (rule,) = read_rules([file(text)])
+    verdict = prove_rule(rule)
+    assert verdict.status == "refused"
+    assert reason in verdict.detail
+
+
+def test_a_model_that_no_values_confirm_is_no_refutation(file, capsys):
+    # True, but of exp the solver knows only that it is a function.
+    rule = '(rewrite (Unary "exp" "float32" (Number "float32" 0)) (Number "float32" 1))'
+    assert commands.prove([file(rule)]) == 1
+    printed = capsys.readouterr().out
+    assert "mine.egg:1: undecided" in printed
+    assert "refuted" not in printed
 
 
 def test_a_solver_that_gives_up_proves_nothing(file, monkeypatch, capsys):

@@ -134,7 +134,7 @@ def exact_programs():
     return strategies.rounds(rounding=False) | strategies.local_programs(rounding=False).map(at_every_client)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:federated_mean gives NaN")
 @pytest.mark.parametrize(("native", "examples"), [(False, 150), (True, 100)])
 def test_drawn_programs_agree(native, examples):
     @settings(max_examples=examples)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
-from rewriter.compiler.native import parse
+from rewriter.compiler.egg import parse
 from rewriter.compiler.rulebook import Rule, schema
 from rewriter.proofs.scalars import Inexpressible
 

@@ -1,10 +1,15 @@
-"""Well-typed terms that match a rule on tensors or structs, made from its patterns. The solver has no part in this."""
+"""Well-typed terms that match a rule on tensors or structs, made from its patterns. The solver has no part in this.
+
+Some operands fail, or have sizes that show only at run time, as a rule must keep failures too. A crossing is its
+sender's value, and a total is written out for two clients.
+"""
 
 import contextlib
 import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from random import Random
 from typing import Any
 
@@ -12,20 +17,25 @@ import numpy as np
 from hypothesis import reject
 from hypothesis import strategies as st
 
+from rewriter.compiler.nodes import can_fail
 from rewriter.compiler.spelling import read_scalar, read_shape
-from rewriter.language.terms import Block, Lambda, Literal, Operation, Reference, Selection, Struct, Term
+from rewriter.language.terms import Block, Lambda, Literal, Operation, Reference, Selection, Struct, Term, subterms
 from rewriter.language.types import DTYPES, StructType, TensorType, Type
 from rewriter.ops import OPS
 from rewriter.proofs.tensors import MEANINGS
+from rewriter.proofs.totals import Scene, sender
 from rewriter.verify.operations import tensors
 from rewriter.verify.rules.cases import cases, is_table
 from rewriter.verify.rules.clauses import ARITHMETIC, COMPARISONS, Clause, Form, Pattern, Variable
-from rewriter.verify.rules.tensor_proofs import choices_for
+from rewriter.verify.rules.tensor_proofs import FAILURE, choices_for, is_about_tensors
+from rewriter.verify.rules.tensor_reading import PLACED
 
 _PRIMITIVES: dict[str, Any] = {**ARITHMETIC, **COMPARISONS, "!=": operator.ne, "=": operator.eq}
 _HEADS = {*MEANINGS, *_PRIMITIVES, "First", "Second", "Nothing", "Wanted"} - {"SourceIdentity"}
 _NUMBERS = (0, 1, 2, 3, -1, -2, 7, 8, 127, 255)
 _ATTEMPTS = 3_000
+_is_about_tensors = lru_cache(is_about_tensors)
+_HAZARDOUS = 0.3
 
 
 class _Miss(Exception):
@@ -50,7 +60,13 @@ class Instance:
 def has_instances(clause: Clause) -> bool:
     """Whether the rule's patterns are terms. Frames, folds and crossings arise only inside the compiler."""
     named = all(isinstance(form.arguments[0], str) for form in clause.forms() if form.head == "Other")
-    return named and all(form.head in _HEADS or is_table(form) for form in clause.forms())
+    has_term = any(map(_is_term, clause.matched))
+    return has_term and named and all(form.head in _HEADS or is_table(form) for form in clause.forms())
+
+
+def has_models(clause: Clause) -> bool:
+    """Whether both sides can be interpreted, if only with their crossings and totals written out."""
+    return has_instances(clause) or (is_about_tensors(clause) and any(x.head in PLACED for x in clause.forms()))
 
 
 def instances(clause: Clause, hints: Mapping[str, Any] | None = None, max_rank: int = 3) -> st.SearchStrategy[Instance]:
@@ -71,8 +87,9 @@ def instances(clause: Clause, hints: Mapping[str, Any] | None = None, max_rank: 
     @st.composite
     def instance(draw: st.DrawFn) -> Instance:
         builder, matched = match(draw(st.integers(0, 2**32 - 1))) or reject()
-        values = {x: _value(draw, x.type_signature, given.get(x.name)) for x in builder.references}
-        return Instance(values, matched, builder.equations())
+        equations = builder.equations()
+        values = {x: _value(draw, actual, given.get(x.name)) for x, actual in builder.references.items()}
+        return Instance(values, matched, equations)
 
     # Hypothesis would retry a hopeless pattern for minutes.
     return instance() if match(0) or match(1) else st.nothing()
@@ -92,7 +109,11 @@ class _Builder:
     def __init__(self, clause: Clause, random: Random, case: Any, hints: Mapping[str, Any], max_rank: int) -> None:
         self.clause, self.random, self.hints = clause, random, hints
         self.bound: dict[Pattern, Any] = dict(case)
-        self.references: list[Reference] = []
+        self.terms: dict[tuple[Pattern, str], Term] = {}
+        self.references: dict[Reference, Type] = {}
+        self.who = Scene().who
+        # A struct's fields are lazy, so only a rule on tensors has to keep failures.
+        self.hazardous = _is_about_tensors(clause) and (FAILURE in hints or random.random() < _HAZARDOUS)
         self.on_left = True
         self.dtype = random.choice([word for word in case.values() if word in DTYPES] or list(DTYPES))
         self.base = tuple(self._size() for _ in range(min(max_rank, random.choice((0, 1, 1, 2, 2, 3)))))
@@ -107,10 +128,10 @@ class _Builder:
     def equations(self) -> list[tuple[Term, Term | str]]:
         self.on_left, found = False, list[tuple[Term, Term | str]]()
         for conclusion in self.clause.conclusions:
-            if conclusion.head in ("=", "Shaped") and _is_term(conclusion.arguments[0]):
+            if conclusion.head in ("=", "Shaped", "Sized") and _is_term(conclusion.arguments[0]):
                 left, right = self.term(conclusion.arguments[0], self.dtype, self.base), conclusion.arguments[1]
                 try:
-                    if conclusion.head == "Shaped":
+                    if conclusion.head != "=":
                         found.append((left, Operation("ensure_shape", left, shape=self._sizes(right, ()))))
                     else:
                         found.append((left, self.term(right, self.dtype, self.base)))
@@ -119,9 +140,18 @@ class _Builder:
         return found
 
     def _check(self, head: str, *arguments: Pattern) -> list[Term]:
-        terms = [self.term(arguments[0], self.dtype, self.base)] if head in ("Shaped", "Known", "Wanted") else []
-        if head == "Shaped":
-            holds = self._sizes(arguments[1], _shape(terms[0])) == _shape(terms[0])
+        of_a_term = head in ("Shaped", "Sized", "Known", "Wanted")
+        terms = self._everyones(arguments[0]) if of_a_term else []
+        if head in ("Shaped", "Sized"):
+            shapes = [_known_shape(term) for term in terms]
+            holds = all(self._sizes(arguments[1], shape) == shape for shape in shapes)
+            holds = holds and not (head == "Shaped" and any(map(_can_fail, terms)))
+        elif head == "Count":
+            count = math.prod(self._sizes(arguments[0], self.base))
+            holds = self._number(arguments[1], [count]) == count
+        elif head == "Stretches":
+            small, large = (self._sizes(each, self.base) for each in arguments)
+            holds = len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1]))
         elif head == "Extent":
             shape = self._sizes(arguments[0], self.base)
             axis = self._number(arguments[1], range(len(shape)))
@@ -140,21 +170,41 @@ class _Builder:
             raise _Miss
         return terms
 
+    def _everyones(self, pattern: Pattern) -> list[Term]:
+        held = [term for (each, _), term in self.terms.items() if each == pattern]
+        return held or [self.term(pattern, self.dtype, self.base)]
+
     def term(self, pattern: Pattern, dtype: str, shape: tuple[int, ...], struct: bool = False) -> Term:
-        if pattern not in self.bound:
+        key = pattern, Scene().who if Form("Known", (pattern,)) in self.clause.premises else self.who
+        if key not in self.terms:
             if isinstance(pattern, Form):
-                self.bound[pattern] = self._form(pattern.head, pattern.arguments, dtype, shape)
+                self.terms[key] = self._form(pattern.head, pattern.arguments, dtype, shape)
             else:
-                self.bound[pattern] = self._variable(pattern, dtype, shape, struct)
-        term: Term = self.bound[pattern]
-        return term
+                self.terms[key] = self._variable(pattern, dtype, shape, struct)
+        return self.terms[key]
+
+    def _held_by(self, who: str, pattern: Pattern, dtype: str, shape: tuple[int, ...]) -> Term:
+        reader, self.who = self.who, who
+        try:
+            return self.term(pattern, dtype, shape)
+        finally:
+            self.who = reader
 
     def _variable(self, variable: Pattern, dtype: str, shape: tuple[int, ...], struct: bool) -> Term:
         type_: Any = TensorType(dtype, self.random.choice((shape, shape, shape, self._narrowed(shape), ())))
         if Form("Known", (variable,)) in self.clause.premises:
             return self._constant(type_, self.hints.get(str(variable)))
-        self.references.append(Reference(str(variable), StructType([type_, type_]) if struct else type_))
-        return self.references[-1]
+        hazard = self.random.choice(("check", "sizes", "")) if self.hazardous and not struct else ""
+        if (other := next((x for (each, _), x in self.terms.items() if each == variable), None)) is not None:
+            type_, hazard = TensorType(other.type_signature.dtype, _known_shape(other)), ""  # type: ignore[attr-defined]
+        name = str(variable) if self.who == Scene().who else f"{variable}_at_{self.who.replace(' ', '_')}"
+        if hazard == "sizes":
+            reference = Reference(name, TensorType(dtype, [None] * len(type_.shape)))
+            self.references[reference] = TensorType(dtype, [self.random.choice((n, self._size())) for n in type_.shape])
+            return reference
+        reference = Reference(name, StructType([type_, type_]) if struct else type_)
+        self.references[reference] = reference.type_signature
+        return Operation("check", reference, Literal(False), message="it fails") if hazard else reference
 
     def _constant(self, type_: Any, hint: Any = None) -> Term:
         values = [
@@ -202,20 +252,44 @@ class _Builder:
                 return Operation("concatenate", first, self.term(parts[2], dtype, resized), axis=axis)
             case "Other":
                 return self._other(parts, dtype, shape)
+            case "Cross":
+                return self._cross(parts, dtype, shape)
+            case "Total":
+                sizes = self._sizes(parts[2], shape)
+                state = Operation("broadcast_to", self._held_by("the root", parts[4], word(1), ()), shape=sizes)
+                for aggregator in ("aggregator 1", "aggregator 2"):
+                    item = self._held_by(aggregator, parts[3], word(1), sizes)
+                    if item.type_signature != state.type_signature:
+                        raise _Miss(f"{parts[3]} is not of the state's type")
+                    state = Operation(word(0), state, item)
+                return state
             case "First" | "Second":
                 return Selection(self.term(parts[0], dtype, shape, struct=True), index=int(head == "Second"))
         return Struct([self.term(x, dtype, shape) for x in parts])
 
+    def _cross(self, parts: tuple[Any, ...], dtype: str, shape: tuple[int, ...]) -> Term:
+        route, declared, operand = parts
+        if isinstance(declared, Form):
+            dtype = self.bound.get(declared.arguments[0], declared.arguments[0])
+        x = self._held_by(sender(route, self.who), operand, dtype, shape)
+        if isinstance(declared, Form):
+            wanted = TensorType(dtype, self._sizes(declared.arguments[1], _known_shape(x)))
+        else:
+            wanted = self.bound.setdefault(declared, x.type_signature)
+        if x.type_signature != wanted or (self.on_left and _can_fail(x)):
+            raise _Miss(f"{operand} is {x.type_signature}, not {wanted}")
+        return x
+
     def _of_dtype(self, pattern: Pattern, dtype: str, shape: tuple[int, ...]) -> Term:
         x = self.term(pattern, dtype, shape)
-        if x.type_signature != TensorType(dtype, _shape(x)):
+        if not isinstance(x.type_signature, TensorType) or x.type_signature.dtype_name != dtype:
             raise _Miss(f"{pattern} is {x.type_signature}, not of {dtype}")
         return x
 
     def _slice(self, parts: tuple[Any, ...], dtype: str, shape: tuple[int, ...]) -> Term:
         axis = self._number(parts[0], range(len(shape)))
         x = self.term(parts[3], dtype, tuple(size + 2 * (i == axis) for i, size in enumerate(shape)))
-        size = _shape(x)[axis] if 0 <= axis < len(_shape(x)) else -1
+        size = _known_shape(x)[axis] if 0 <= axis < len(_shape(x)) else -1
         start = self._number(parts[1], [0, *range(size + 1)])
         stop = self._number(parts[2], [size, *range(start, size + 1)])
         if not 0 <= start <= stop <= size:
@@ -255,6 +329,8 @@ class _Builder:
         if not isinstance(pattern, Form):
             return self._sizes(pattern, tuple(self.random.sample(range(rank), rank)))
         orders = [self._axes(part, rank) for part in pattern.arguments]
+        # In the e-graph the identities of all ranks are one class.
+        orders = [tuple(range(rank)) if list(order) == list(range(len(order))) else order for order in orders]
         if any(sorted(order) != list(range(rank)) for order in orders):
             raise _Miss(f"{pattern} is not an order of {rank} axes")
         return tuple(orders[0][axis] for axis in orders[1]) if len(orders) == 2 else (*orders, tuple(range(rank)))[0]
@@ -274,9 +350,21 @@ def _is_term(pattern: Pattern) -> bool:
 
 
 def _shape(term: Term) -> Any:
-    if not isinstance(term.type_signature, TensorType) or None in term.type_signature.shape:
-        raise _Miss(f"{term} is not a tensor of known shape")
-    return term.type_signature.shape
+    """With a guess for each size that is not known."""
+    if not isinstance(term.type_signature, TensorType):
+        raise _Miss(f"{term} is not a tensor")
+    return tuple(1 if size is None else size for size in term.type_signature.shape)
+
+
+def _known_shape(term: Term) -> Any:
+    if term.type_signature != TensorType(getattr(term.type_signature, "dtype", bool), _shape(term)):
+        raise _Miss(f"the shape of {term} is not known")
+    return _shape(term)
+
+
+def _can_fail(term: Term) -> bool:
+    operations = [each for each in subterms(term) if isinstance(each, Operation)]
+    return any(can_fail(each.op, [x.type_signature for x in each.children]) for each in operations)
 
 
 def _fields(term: Term) -> list[Term]:

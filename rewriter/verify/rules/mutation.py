@@ -19,7 +19,7 @@ from rewriter.verify.rules.trials import counterexample
 KINDS = ("swap arguments", "drop a premise", "shift an index", "change a constant")
 
 # A mutant is equivalent if it is still a true rule, and vacuous if no well-typed term matches it.
-OUTCOMES = ("refuted on values", "refuted in a model", "ill-sorted", "vacuous", "equivalent")
+OUTCOMES = ("refuted on values", "rejected by the solver", "ill-sorted", "vacuous", "equivalent")
 
 # A constant changes to the next in the first of these that has it.
 _FAMILIES: list[Sequence[str]] = [
@@ -55,12 +55,12 @@ def mutants(rule: Rule) -> list[Mutant]:
 def outcome(mutant: Rule) -> str:
     """One of `OUTCOMES`, or else what went wrong. Where the patterns are terms, the interpreter checks the solver."""
     verdict = prove_rule(mutant)
-    if verdict.status not in ("proved", "refuted", "unknown"):
+    if verdict.status not in ("proved", "undecided", "refused", "unknown"):
         return verdict.status
     found = counterexample(mutant, verdict.hints, programs=0, effort=1 if verdict else 10)
     if verdict:
         return f"proved, yet {found}" if found else "equivalent"
-    return OUTCOMES[0] if found else OUTCOMES[1] if verdict.status == "refuted" else verdict.status
+    return OUTCOMES[0] if found else OUTCOMES[1] if verdict.status != "unknown" else verdict.status
 
 
 def main(paths: Sequence[str]) -> int:

@@ -1,5 +1,6 @@
 """The obligations of a rule on structs, functions, frames, placements or folds: it holds for every participant."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import z3
@@ -19,15 +20,21 @@ _PRIMITIVES = {**ARITHMETIC, **COMPARISONS}
 _NAMES = {"intrinsic": LOWERED, "leafwise": LEAFWISE, "route": ROUTES}
 
 
-def prove_program_rule(clause: Clause) -> Verdict:
+def obligations(clause: Clause, runs: int = 1) -> Iterator["Obligation"]:
+    """One for each well-typed case."""
     roles = roles_of(clause, MEANINGS)
     named = {variable: [role for role in each if role in _NAMES] for variable, each in roles.items()}
-    count, satisfiable = 0, False
     for case in cases(clause, {variable: _NAMES[each[0]] for variable, each in named.items() if each}):
         try:
-            obligation = _Obligation(clause, case, roles)
+            obligation = Obligation(clause, case, roles, runs)
         except IllTyped:
             continue
+        yield obligation
+
+
+def prove_program_rule(clause: Clause) -> Verdict:
+    count, satisfiable = 0, False
+    for obligation in obligations(clause):
         if (failure := obligation.refute()) is not None:
             return failure
         satisfiable = satisfiable or countermodel(obligation.d, [obligation.premises], FALSE) is not None
@@ -37,9 +44,13 @@ def prove_program_rule(clause: Clause) -> Verdict:
     return Verdict("proved", f"in {count} cases, for all values" if count > 1 else "for all values")
 
 
-class _Obligation:
-    def __init__(self, clause: Clause, case: Case, roles: dict[Variable, list[str]]) -> None:
-        self.clause, self.case, self.roles, self.d = clause, case, roles, Domain()
+class Obligation:
+    """`premises` is all that may be assumed. Whatever is read from here on belongs to the right side."""
+
+    def __init__(self, clause: Clause, case: Case, roles: dict[Variable, list[str]], runs: int) -> None:
+        self.clause, self.case, self.roles = clause, case, roles
+        self.d = Domain(runs, read_schema().tables["Lossless"])
+        self.where = f"{' where ' * bool(case)}{describe(case)}"
         self.variables: dict[Variable, Any] = {}
         for term in clause.matched:
             self._value(term)
@@ -48,23 +59,26 @@ class _Obligation:
         frames = {form.arguments[0]: None for form in clause.forms() if form.head == "At"}
         self.d.frames = list(map(self._value, frames))
         self.goals, self.d.invariants, self.d.on_left = self.d.invariants, assumed, True
-        facts = [self._fact(premise) for premise in clause.premises if not is_table(premise)]
+        facts = [self.fact(premise) for premise in clause.premises if not is_table(premise)]
         self.premises = all_of(*facts, *self.d.invariants)
         self.d.on_left, self.d.invariants = False, self.goals
 
     def refute(self) -> Verdict | None:
-        where = f"{' where ' * bool(self.case)}{describe(self.case)}"
+        where = self.where
         for conclusion in self.clause.conclusions:
             if conclusion.head.startswith("Source"):
                 raise Inexpressible(f"{conclusion.head} describes the source, which no rule may add to")
             try:
-                goal = z3.BoolVal(in_table(conclusion, self.case)) if is_table(conclusion) else self._fact(conclusion)
+                goal = z3.BoolVal(in_table(conclusion, self.case)) if is_table(conclusion) else self.fact(conclusion)
             except IllTyped:
-                return Verdict("refuted", f"the right side is ill-typed{where}")
+                return Verdict("undecided", f"the right side is ill-typed{where}")
             if goal is not TRUE and (model := countermodel(self.d, [self.premises], goal)) is not None:
-                return Verdict("refuted", self._show(conclusion, model) + where)
+                if conclusion.head == "Wanted":
+                    asked = conclusion.arguments[0]
+                    return Verdict("refused", f"it asks the driver to fold {asked}, which need not be constant{where}")
+                return Verdict("undecided", self._show(conclusion, model) + where)
         if self.goals and countermodel(self.d, [self.premises], all_of(*self.goals)) is not None:
-            return Verdict("refuted", f"a value on the right side need not have the type that it is given{where}")
+            return Verdict("undecided", f"a value on the right side need not have the type that it is given{where}")
         return None
 
     def _show(self, conclusion: Form, model: Any) -> str:
@@ -78,7 +92,7 @@ class _Obligation:
                     return "in a finite model, " + " but ".join(map("{} is {}".format, conclusion.arguments, shown))
         return f"in a finite model, {conclusion} does not hold"
 
-    def _fact(self, fact: Form) -> Expr:
+    def fact(self, fact: Form) -> Expr:
         if fact.head not in ("=", "!="):
             meant = self._value(fact)
             return TRUE if fact.head in read_schema().results else meant

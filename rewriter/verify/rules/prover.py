@@ -1,16 +1,20 @@
 """From a rule's text to a verdict."""
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import z3
 
-from rewriter.compiler.native import new_egraph, parse, put_aside, spare
+from rewriter.compiler.egg import new_egraph, parse, put_aside, spare
 from rewriter.compiler.rulebook import Rule, RuleError, schema
 from rewriter.proofs.scalars import Inexpressible
+from rewriter.verify.rules.boundaries import leak_of
 from rewriter.verify.rules.clauses import clause_of
 from rewriter.verify.rules.program_proofs import prove_program_rule
 from rewriter.verify.rules.solving import Undecided, Verdict
 from rewriter.verify.rules.tensor_proofs import is_about_tensors, prove_tensor_rule
+from rewriter.verify.rules.trials import counterexample
 
 
 def prove_rule(rule: Rule) -> Verdict:
@@ -21,9 +25,23 @@ def prove_rule(rule: Rule) -> Verdict:
 
     def proof() -> Verdict:
         clause = clause_of(rule)
-        return prove_tensor_rule(clause) if is_about_tensors(clause) else prove_program_rule(clause)
+        on_tensors = is_about_tensors(clause)
+        verdict = prove_tensor_rule(clause) if on_tensors else prove_program_rule(clause)
+        if verdict.status in ("proved", "undecided") and (leak := leak_of(clause, may_fail=not on_tensors)):
+            return Verdict("refused", leak) if verdict else replace(verdict, detail=f"{verdict.detail}; and {leak}")
+        return verdict
 
     return guarded(proof)
+
+
+def judge(rule: Rule) -> Verdict:
+    """The solver's verdict, or "refuted" if the interpreter shows on real values that the rule is wrong."""
+    verdict = prove_rule(rule)
+    if verdict.status in ("undecided", "unknown", "inexpressible"):
+        with contextlib.suppress(Inexpressible):
+            if found := counterexample(rule, verdict.hints):
+                return replace(verdict, status="refuted", counterexample=found)
+    return verdict
 
 
 def guarded(proof: Callable[[], Verdict]) -> Verdict:

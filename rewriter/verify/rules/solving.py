@@ -14,7 +14,8 @@ MAX_STEPS = 30_000_000
 MAX_MEGABYTES = 2_000
 GENERATIONS = 2
 
-Status = Literal["proved", "refuted", "vacuous", "unknown", "inexpressible", "ill-sorted"]
+# The solver alone never refutes a rule, as its model may be one that no program has. It leaves the rule undecided.
+Status = Literal["proved", "refuted", "refused", "undecided", "vacuous", "unknown", "inexpressible", "ill-sorted"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Verdict:
     status: Status
     detail: str = ""
     hints: dict[str, Any] = field(default_factory=dict)
+    counterexample: str | None = None
 
     def __bool__(self) -> bool:
         return self.status == "proved"
@@ -48,6 +50,14 @@ def model_of(formulas: Sequence[Expr], bits: bool = False) -> Any:
 
 def is_plainly_true(claim: Expr) -> bool:
     return bool(z3.is_true(z3.simplify(claim, max_memory=MAX_MEGABYTES)))
+
+
+def is_algebra(equations: Sequence[Expr], claim: Expr) -> bool:
+    """Whether the claim follows by substituting and multiplying out, which circuits are very slow to do."""
+    goal = z3.Goal()
+    goal.add(*equations, z3.Not(claim))
+    expand = z3.With("simplify", som=True, bv_sort_ac=True, max_memory=MAX_MEGABYTES)
+    return all(each.inconsistent() for each in z3.Then("simplify", "solve-eqs", expand)(goal))
 
 
 def countermodel(logic: Logic, hypotheses: Sequence[Expr], goal: Expr) -> Any:

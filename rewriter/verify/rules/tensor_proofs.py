@@ -1,24 +1,39 @@
-"""The obligations of a rule on tensors: in each case the dtype, the shape and every element stay, and nothing fails."""
+"""The obligations of a rule on tensors: its sides have one dtype and rank, fail alike, and else are one tensor."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import z3
 
-from rewriter.compiler.spelling import read_shape, spell_shape
 from rewriter.language.types import DTYPES
 from rewriter.ops import OPS
 from rewriter.proofs.indices import Permutation, Shape
 from rewriter.proofs.logic import FALSE, TRUE, Expr, all_of
 from rewriter.proofs.scalars import MACHINE, Inexpressible
-from rewriter.proofs.tensors import MEANINGS, SPECIALS, IllTyped, Tensor, Tensors, Word, elementwise_names
+from rewriter.proofs.tensors import SPECIALS, IllTyped, Tensor, elementwise_names
+from rewriter.proofs.totals import INDUCTION, MEANINGS, Moment, Scene, TensorType
 from rewriter.verify.rules.cases import Case, cases, describe, in_table, is_table, roles_of
-from rewriter.verify.rules.clauses import ARITHMETIC, COMPARISONS, Clause, Form, Pattern, Variable, read_schema
-from rewriter.verify.rules.solving import Verdict, countermodel, is_plainly_true, model_of
+from rewriter.verify.rules.clauses import Clause, Form, Pattern, Variable, forms, read_schema
+from rewriter.verify.rules.solving import Verdict, countermodel, is_algebra, is_plainly_true, model_of
+from rewriter.verify.rules.tensor_reading import Reader
 
 # Up to here it is as quick to take the cases one by one.
 _FEW_CASES = 13
+
+# Among a verdict's hints, this says that the sides may not fail alike.
+FAILURE = "a failure"
+
+_PLAIN_ROUTES = ("down", "up", "report")
+_STEPS = {"start": " at the start of the fold", "accumulated": " after accumulating", "merged": " after merging"}
+
+
+class _Goal(NamedTuple):
+    complaint: str
+    claim: Expr
+    given: Expr = TRUE
+    about_elements: bool = False
+    about_failure: bool = False
 
 
 def is_about_tensors(clause: Clause) -> bool:
@@ -29,8 +44,29 @@ def is_about_tensors(clause: Clause) -> bool:
             operands += form.arguments
         elif form.head == "Pair" or not (form.head in MEANINGS or is_table(form) or not form.head[0].isalpha()):
             return False
+    if any(form.head == "Cross" and form.arguments[0] not in _PLAIN_ROUTES for form in clause.forms()):
+        return False
     derives_known = any(conclusion.head == "Known" for conclusion in clause.conclusions)
-    return not derives_known and not any("operation" in each for each in roles.values())
+    any_operation = any("operation" in each for each in roles.values())
+    return not derives_known and not any_operation and _only_tensors_cross(clause)
+
+
+def _only_tensors_cross(clause: Clause) -> bool:
+    """A crossing can carry a struct, unless its type, its operand or its use says otherwise."""
+    tensors = {
+        argument
+        for form in forms((*clause.matched, *clause.premises))
+        if form.head in MEANINGS and form.head != "Cross"
+        for argument, role in zip(form.arguments, MEANINGS[form.head].roles)
+        if role in ("tensor", "remote")
+    }
+
+    def is_tensor(pattern: Pattern) -> bool:
+        if pattern in tensors or not isinstance(pattern, Form):
+            return pattern in tensors
+        return pattern.head != "Cross" or isinstance(pattern.arguments[1], Form) or is_tensor(pattern.arguments[2])
+
+    return all(is_tensor(form) for form in clause.matched if isinstance(form, Form) and form.head == "Cross")
 
 
 def choices_for(clause: Clause) -> dict[Variable, list[str]]:
@@ -47,155 +83,190 @@ def prove_tensor_rule(clause: Clause) -> Verdict:
         return Verdict("vacuous", "no well-typed term matches its left side and meets its premises")
     # One proof that knows nothing of the operations serves each case in which they cannot fail.
     safe = [case for case in typed if not any(word in OPS and OPS[str(word)].can_fail for word in case.values())]
-    uniform = len(safe) > _FEW_CASES and prover.is_uniform(safe[0]) and prover.refute(safe[0], opaque=True) is None
+    uniform = len(safe) > (1 if prover.folds else _FEW_CASES) and prover.is_uniform(safe[0])
+    uniform = uniform and prover.refute(safe[0], opaque=True) is None
     # The narrowest dtypes come first, as the solver is quickest there.
     for case in sorted(typed, key=lambda case: sum(DTYPES[str(x)].itemsize for x in case.values() if x in DTYPES)):
         if (failure := prover.refute(case, elements=not (uniform and case in safe))) is not None:
             return failure
     if not prover.satisfiable(witness):
         return Verdict("vacuous", "the lemmas that its right side brings in have no model")
-    return Verdict("proved", f"in {len(typed)} case{'s' * (len(typed) > 1)}, at any rank and size")
+    how = ", by induction over any topology" * prover.folds
+    return Verdict("proved", f"in {len(typed)} case{'s' * (len(typed) > 1)}, at any rank and size{how}")
 
 
 class _Prover:
     def __init__(self, clause: Clause) -> None:
-        self.clause, self.t, self.roles = clause, Tensors(), roles_of(clause, MEANINGS)
-        # Sizes are best integers to the solver, and a Number's value is best a bit-vector.
-        sized = any({"axis", "size"} & set(MEANINGS[f.head].roles) for f in clause.forms() if f.head in MEANINGS)
-        self.integer = z3.IntSort() if sized else z3.BitVecSort(64)
-        self.proved: dict[tuple[int, ...], Any] = {}
-        self.permutations: dict[str, Permutation] = {}
+        self.clause, self.read = clause, Reader(clause)
+        self.t = self.read.t
+        self.folds = any(form.head == "Total" for form in clause.forms())
+        self._steps = INDUCTION if self.folds else [((), Scene().moment)]
+        self._matched = set(forms((*clause.matched, *clause.premises)))
+        self._proved: dict[tuple[int, ...], Any] = {}
 
     def admits(self, case: Case) -> bool:
+        self.read.begin(case, opaque=False)
         try:
-            return self._left(case, False) is not FALSE
+            return self._left(Scene().moment) is not FALSE
         except IllTyped:
             return False
 
     def is_uniform(self, case: Case) -> bool:
         """Whether cases differ only in which operations they apply: not in what a number may be, or in what fails."""
-        forms = list(self.clause.forms())
-        can_fail = any(x in OPS and OPS[str(x)].can_fail for form in forms for x in form.arguments)
-        any_number = any(form.head == "Number" and not isinstance(form.arguments[1], int) for form in forms)
+        parts = list(self.clause.forms())
+        can_fail = any(x in OPS and OPS[str(x)].can_fail for form in parts for x in form.arguments)
+        any_number = any(form.head == "Number" and not isinstance(form.arguments[1], int) for form in parts)
         return not can_fail and not any_number and set(case) <= set(choices_for(self.clause))
 
     def satisfiable(self, case: Case) -> bool:
-        hypotheses = [self._left(case, False), *(self.values[x].works for x in self._rewritten())]
-        hypotheses += [*self.t.hazard_facts(), *self.t.case_facts]
+        self.read.begin(case, opaque=False)
+        hypotheses = [self._left(Scene().moment), *self.t.hazard_facts(), *self.t.case_facts]
         return countermodel(self.t, hypotheses, FALSE) is not None
 
     def refute(self, case: Case, opaque: bool = False, elements: bool = True) -> Verdict | None:
-        premises = self._left(case, opaque)
-        self.t.on_left, self.matched = False, set(self.values)
-        for conclusion in self.clause.conclusions:
-            for complaint, given, goal in self._goals(conclusion, elements):
-                model = self._countermodel(all_of(premises, given), goal, about_elements="element" in complaint)
+        self.read.begin(case, opaque)
+        moments = dict.fromkeys(moment for assumed, shown in self._steps for moment in (*assumed, shown))
+        premises = {moment: self._left(moment) for moment in moments}
+        self.t.on_left = False
+        goals = {
+            moment: [goal for x in self.clause.conclusions for goal in self._goals(x, Scene(moment=moment), elements)]
+            for moment in moments
+        }
+        for assumed, shown in self._steps:
+            for goal in goals[shown]:
+                earlier = [
+                    each._replace(given=all_of(premises[moment], each.given))
+                    for moment in assumed
+                    for each in goals[moment]
+                    if goal.about_elements or not each.about_elements
+                ]
+                given = all_of(premises[shown], goal.given, *(z3.Implies(each.given, each.claim) for each in earlier))
+                model = None if self._is_algebra(given, goal, earlier) else self._countermodel(given, goal)
                 if model is not None:
-                    return Verdict(
-                        "refuted", f"{complaint}{' where ' * bool(case)}{describe(case)}", self._hints(model)
-                    )
+                    where = f"{_STEPS.get(shown, '')}{' where ' * bool(case)}{describe(case)}"
+                    hints = {FAILURE: FAILURE} if goal.about_failure else self._hints(model)
+                    return Verdict("undecided", goal.complaint + where, hints)
         return None
 
-    def _rewritten(self) -> Iterator[Pattern]:
-        for conclusion in self.clause.conclusions:
-            sides = [side for side in conclusion.arguments if isinstance(self.values.get(side), Tensor)]
-            yield from sides[: conclusion.head == "="]
-
-    def _left(self, case: Case, opaque: bool) -> Expr:
-        self.case, self.values = case, dict[Pattern, Any]()
-        self.t.begin_case(opaque)
+    def _left(self, moment: Moment) -> Expr:
+        """All that may be assumed. A fact about a class holds for every participant."""
         for term in self.clause.matched:
-            self._value(term)
-        equations = [premise for premise in self.clause.premises if premise.head == "="]
-        facts = [self._premise(premise) for premise in self.clause.premises if premise.head != "="]
+            self.read.value(term, Scene(moment=moment))
+        facts, equations = [], []
+        for scene in [Scene(who, moment) for who in self.read.participants]:
+            for premise in self.clause.premises:
+                if premise.head == "=":
+                    equations.append(self._equation(*self._sides(premise, scene)))
+                else:
+                    facts.append(self._premise(premise, scene))
         # Elements can be read only once every dtype is known.
-        claims = [self._equation(*premise.arguments) for premise in equations]
-        premises = all_of(*facts, *(claim() for claim in claims), *self.t.invariants)
-        self.t.invariants = []
-        return premises
+        return all_of(*facts, *(claim() for claim in equations), self.read.invariants())
 
-    def _premise(self, fact: Form) -> Expr:
+    def _premise(self, fact: Form, scene: Scene) -> Expr:
         if fact.head != "!=":
-            return TRUE if is_table(fact) else self._value(fact)
-        a, b = self._sides(*fact.arguments)
-        if isinstance(a, Shape):
-            return z3.Not(self.t.same_shape(a, b))
-        # Two classes that the e-graph has not merged may be equal all the same.
-        return TRUE if isinstance(a, Tensor | Permutation) else a != b
+            return TRUE if is_table(fact) else self.read.value(fact, scene)
+        a, b = self._sides(fact, scene)
+        # Two classes that the e-graph has not merged may be equal all the same, and so may two spellings of a type.
+        if isinstance(a, Tensor | Permutation | TensorType) or "declared" in self._roles(fact):
+            return TRUE
+        return z3.Not(self.t.same_shape(a, b)) if isinstance(a, Shape) else a != b
 
-    def _sides(self, first: Pattern, second: Pattern) -> list[Any]:
-        role = next((self.roles[side][0] for side in (first, second) if side in self.roles), "")
-        return [self._value(side, role) for side in (first, second)]
+    def _roles(self, fact: Form) -> list[str]:
+        return [role for side in fact.arguments if isinstance(side, Variable) for role in self.read.roles.get(side, [])]
 
-    def _equation(self, first: Pattern, second: Pattern) -> Any:
-        t, (a, b) = self.t, self._sides(first, second)
+    def _sides(self, fact: Form, scene: Scene) -> list[Any]:
+        role = next(iter(self._roles(fact)), "")
+        role = {"remote": "tensor", "declared": "shape"}.get(role, role)
+        return [self.read.value(side, scene, role) for side in fact.arguments]
+
+    def _equation(self, a: Any, b: Any) -> Any:
+        t = self.t
+        if isinstance(a, TensorType):
+            raise Inexpressible("it equates two types; write the one in the place of the other")
         if isinstance(a, Tensor):
             t.unify(a.dtype, b.dtype)
             index = t.index_named("goal")
             alike = t.same_shape(a.shape, b.shape), t.inside(a.shape, t.own(a.shape, index))
             return lambda: z3.And(
                 a.works == b.works,
+                a.shape.rank == b.shape.rank,
                 z3.Implies(a.works, z3.And(alike[0], z3.Implies(alike[1], a.element(index) == b.element(index)))),
             )
         same = t.same_shape if isinstance(a, Shape) else t.same_permutation if isinstance(a, Permutation) else None
         return lambda: same(a, b) if same else a == b
 
-    def _goals(self, conclusion: Form, elements: bool) -> Iterator[tuple[str, Expr, Expr]]:
-        """For each: what is wrong if it fails, what may be assumed for it, and the goal."""
-        t, left, right = self.t, None, None
+    def _goals(self, conclusion: Form, scene: Scene, elements: bool) -> Iterator[_Goal]:
+        t, left = self.t, None
         try:
             if is_table(conclusion):
-                right = z3.BoolVal(in_table(conclusion, self.case))
+                right = z3.BoolVal(in_table(conclusion, self.read.case))
             elif conclusion.head != "=":
-                right = self._value(conclusion)
+                right = self.read.value(conclusion, scene)
             else:
                 # The left side is the one that was matched, whichever way round the union is written.
-                first, second = sorted(conclusion.arguments, key=lambda side: side not in self.matched)
-                left = self._value(first)
-                if isinstance(left, Tensor) and first not in self.matched:
-                    yield "a side can fail, and neither was matched", TRUE, left.works
-                right = self._value(second)
-                if isinstance(left, tuple) or isinstance(right, tuple):
-                    raise Inexpressible("it equates a struct with something else")
-                if isinstance(left, Tensor):
+                sides = sorted(conclusion.arguments, key=lambda x: isinstance(x, Form) and x not in self._matched)
+                left, right = (self.read.value(side, scene) for side in sides)
+                if not isinstance(left, Tensor | Permutation) or type(left) is not type(right):
+                    raise Inexpressible("it equates what is neither two tensors nor two orders of axes")
+                if isinstance(left, Tensor) and isinstance(right, Tensor):
                     t.unify(left.dtype, right.dtype)
         except IllTyped:
-            yield "the right side is ill-typed, or has another dtype", getattr(left, "works", TRUE), FALSE
+            yield _Goal("the right side is ill-typed, or has another dtype", FALSE)
             return
-        yield "a number on the right side is out of range", getattr(left, "works", TRUE), all_of(*t.invariants)
+        crosses = any(form.head == "Cross" for form in forms([conclusion]) if form not in self._matched)
+        misfit = "a number, an axis or a size on the right side does not fit" + ", or what crosses can fail" * crosses
+        yield _Goal(misfit, self.read.invariants())
         if isinstance(left, Permutation):
-            one_rank = left.length is None or right.length is None or left.length == right.length
-            yield "the axes differ", TRUE, all_of(one_rank, t.same_permutation(left, right))
+            yield _Goal("the axes differ", t.same_permutation(left, right))
         elif isinstance(left, Tensor):
-            yield "the right side can fail where the left does not", left.works, right.works
-            yield "the shapes differ", left.works, t.same_shape(left.shape, right.shape)
+            yield _Goal("the ranks differ", left.shape.rank == right.shape.rank)
+            yield _Goal("the right side can fail where the left does not", right.works, left.works)
+            yield _Goal("the shapes differ", t.same_shape(left.shape, right.shape), left.works)
             if elements:
                 index = t.index_named("goal")
                 given = all_of(left.works, t.inside(left.shape, index))
-                yield "an element differs", given, left.element(index) == right.element(index)
-        elif z3.is_bool(right):
-            yield f"{conclusion} need not hold", TRUE, right
+                same = left.element(index) == right.element(index)
+                yield _Goal("an element differs", same, given, about_elements=True)
+            yield _Goal(self._lost_failure(conclusion), left.works, right.works, about_failure=True)
+        elif conclusion.head not in read_schema().results:
+            yield _Goal(f"{conclusion} need not hold", right)
 
-    def _countermodel(self, given: Expr, goal: Expr, about_elements: bool) -> Any:
-        key = given.get_id(), goal.get_id()
-        if goal is TRUE or (key in self.proved and not self.t.hazards) or is_plainly_true(goal):
+    def _lost_failure(self, conclusion: Form) -> str:
+        def checks(side: Pattern) -> set[Form]:
+            return {form for form in forms([side]) if form.head == "Other" and form.arguments[0] == "check"}
+
+        first, second = conclusion.arguments
+        if checks(first) != checks(second):
+            return "it drops a check whose condition is not known to hold"
+        return "the left side can fail where the right does not, and a union would make them one"
+
+    def _is_algebra(self, given: Expr, goal: _Goal, earlier: list[_Goal]) -> bool:
+        """Whether a step of the induction follows from the equations between elements before it."""
+        equations = [each for each in earlier if each.about_elements]
+        if not equations or not is_algebra([each.claim for each in equations], goal.claim):
+            return False
+        return self._countermodel(given, _Goal("", all_of(*(each.given for each in equations)))) is None
+
+    def _countermodel(self, given: Expr, goal: _Goal) -> Any:
+        key = given.get_id(), goal.claim.get_id()
+        if goal.claim is TRUE or (key in self._proved and not self.t.hazards) or is_plainly_true(goal.claim):
             return None
         hypotheses = [given, *self.t.hazard_facts()]
-        hypotheses += self.t.case_facts if about_elements or self.t.hazards else []
-        if about_elements and not self.t.case_facts and not self.t.opaque:
+        hypotheses += self.t.case_facts if goal.about_elements or self.t.hazards else []
+        if goal.about_elements and not self.t.case_facts and not self.t.opaque and not self.folds:
             # Each tensor is read once, so this is a question about scalars.
             scalar = [each for each in _conjuncts(given) if not _mentions_sizes(each)]
-            if model_of([*scalar, z3.Not(goal)], bits=True) is None:
+            if model_of([*scalar, z3.Not(goal.claim)], bits=True) is None:
                 return None
-        model = countermodel(self.t, hypotheses, goal)
-        if model is None and not about_elements:
-            self.proved[key] = given, goal
+        model = countermodel(self.t, hypotheses, goal.claim)
+        if model is None and not goal.about_elements:
+            self._proved[key] = given, goal
         return model
 
     def _hints(self, model: Any) -> dict[str, Any]:
-        hints: dict[str, Any] = {variable.name: word for variable, word in self.case.items()}
-        for variable in self.roles:
-            value = self.values.get(variable)
+        hints: dict[str, Any] = {variable.name: word for variable, word in self.read.case.items()}
+        for variable in self.read.roles:
+            value = self.read.known(variable)
             if isinstance(value, Tensor) and self.t.reads[variable.name][1] and not self.t.opaque:
                 dtype, read = value.dtype.root.name, next(iter(self.t.reads[variable.name][1].values()))
                 if dtype not in (None, "str"):
@@ -203,74 +274,6 @@ class _Prover:
             elif z3.is_bv(value):
                 hints[variable.name] = model.eval(value, True).as_signed_long()
         return hints
-
-    def _value(self, pattern: Pattern, role: str = "") -> Any:
-        if isinstance(pattern, int | str):
-            return self._literal(pattern, role)
-        if pattern in self.case:
-            word = self._literal(self.case[pattern], role)
-            if isinstance(word, str):
-                word = Word(word)
-                word.origin = str(pattern)
-            return word
-        if pattern not in self.values:
-            self.values[pattern] = self._form(pattern) if isinstance(pattern, Form) else self._variable(pattern)
-        if isinstance(pattern, Variable) and role and _kind(role) != _kind(self.roles[pattern][0]):
-            raise Inexpressible(f"{pattern} is used both as {self.roles[pattern][0]} and as {role}")
-        return self.values[pattern]
-
-    def _literal(self, value: int | str, role: str) -> Any:
-        if role in ("shape", "order"):
-            text = str(value)
-            self.t.require(bool(re.fullmatch(r"\[(\d+(,\d+)*)?\]", text)) and spell_shape(read_shape(text)) == text)
-            sizes = read_shape(text)
-            self.t.require(role == "shape" or sorted(sizes) == list(range(len(sizes))))
-            return self.t.literal_shape(sizes) if role == "shape" else self.t.literal_permutation(sizes)
-        if role == "key":
-            raise Inexpressible(f"the number {value} stands for something else in each program")
-        return z3.IntVal(value) if role in ("axis", "size") else value
-
-    def _variable(self, variable: Variable) -> Any:
-        name, role = variable.name, self.roles.get(variable, [""])[0]
-        if role in ("tensor", "operands"):
-            return self.t.variable(name)
-        if role in ("axes", "order"):
-            return self.permutations.get(name) or self.permutations.setdefault(name, self.t.any_permutation(name))
-        if role in ("shape", "key"):
-            return self.t.shape_named(name) if role == "shape" else name
-        number = z3.Const(name, self.integer)
-        self.t.require(z3.is_bv(number) or z3.And(number >= -(2**63), number < 2**63))
-        return number
-
-    def _form(self, form: Form) -> Any:
-        if form.head in MEANINGS:
-            roles, meaning = MEANINGS[form.head]
-            arguments = [self._value(argument, role) for argument, role in zip(form.arguments, roles)]
-            self.t.require(not any(isinstance(x, tuple) and role == "tensor" for x, role in zip(arguments, roles)))
-            sizes = [role in ("axis", "size") and isinstance(x, int) for x, role in zip(arguments, roles)]
-            return meaning(self.t, *(z3.IntVal(x) if size else x for x, size in zip(arguments, sizes)))
-        numbers = [self._value(argument) for argument in form.arguments]
-        if (
-            len(numbers) != 2
-            or form.head not in (*ARITHMETIC, *COMPARISONS)
-            or any(isinstance(n, str) for n in numbers)
-        ):
-            known = "has no meaning in proofs/" if form.head in read_schema().columns else "is not known to the prover"
-            raise Inexpressible(f"{form.head} {known}")
-        if form.head in COMPARISONS:
-            return COMPARISONS[form.head](*numbers)
-        # An i64 that overflows stops the engine on the right side, and fails to match on the left.
-        result = ARITHMETIC[form.head](*numbers)
-        if z3.is_bv(result):
-            wide = [n if isinstance(n, int) else z3.SignExt(64, n) for n in numbers]
-            self.t.require(ARITHMETIC[form.head](*wide) == z3.SignExt(64, result))
-        else:
-            self.t.require(all_of(result >= -(2**63), result < 2**63))
-        return result
-
-
-def _kind(role: str) -> str:
-    return {"operands": "tensor", "axis": "whole", "size": "whole"}.get(role, role)
 
 
 def _conjuncts(formula: Expr) -> list[Expr]:

@@ -27,7 +27,7 @@ from rewriter.runtime.topology import Topology
 from rewriter.verify import strategies
 from rewriter.verify.comparison import difference
 from rewriter.verify.rules.clauses import clause_of
-from rewriter.verify.rules.instances import Instance, has_instances, instances
+from rewriter.verify.rules.instances import Instance, has_models, instances
 
 _Example = TypeVar("_Example")
 
@@ -36,15 +36,20 @@ _FAILURES = (ArithmeticError, LookupError, ValueError)
 
 
 def disagreement(instance: Instance) -> str | None:
-    """How a right side differs from its left, if it does. Where the left side fails, anything is right."""
+    """How a right side differs from its left, if it does. They must fail alike too."""
     values = tuple(instance.values.values())
     given = "".join(f"{x.name} = {_show(value)} ({x.type_signature}), " for x, value in instance.values.items())
     for left, right in instance.equations:
+        subject = f"{'with ' * bool(given)}{given}{_text(left)}"
         try:
             wanted = evaluate(instance.function(left), values)
-        except _FAILURES:
+        except _FAILURES as failure:
+            with contextlib.suppress(*_FAILURES):
+                if not isinstance(right, str):
+                    found = evaluate(instance.function(right), values)
+                    return f"{subject} fails ({failure}), but {_text(right)} is {_show(found)}"
             continue
-        start = f"{'with ' * bool(given)}{given}{_text(left)} is {_show(wanted)}"
+        start = f"{subject} is {_show(wanted)}"
         if isinstance(right, str):
             return f"{start}, but the right side is ill-typed: {right}"
         try:
@@ -77,7 +82,7 @@ def compile_and_compare(
 def counterexample(rule: Rule, hints: Mapping[str, Any], programs: int = 40, effort: int = 20) -> str | None:
     """Real values on which the rule is wrong, if a short search finds some. It starts from the solver's `hints`."""
     clause = clause_of(rule)
-    if not has_instances(clause):
+    if not has_models(clause):
         return _miscompiled(rule, programs) if programs else None
     words = {name: hint for name, hint in hints.items() if isinstance(hint, str)}
     # The smallest tensors come first, as they read best.

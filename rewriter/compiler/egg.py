@@ -1,4 +1,4 @@
-"""egglog's native module, loaded without its Python package, which takes a second to import."""
+"""egglog's extension module, loaded without its Python package, which takes a second to import."""
 
 import ctypes
 import importlib.machinery
@@ -27,7 +27,7 @@ def _load() -> Any:
         spec = package and importlib.machinery.PathFinder.find_spec(_NAME, package.submodule_search_locations)
         if spec is None or spec.loader is None:
             return importlib.import_module(_NAME)
-        # A later `import egglog` finds it here, as it must: a native module is initialised once.
+        # A later `import egglog` finds it here, as it must: an extension is initialised once.
         sys.modules[_NAME] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[_NAME])
     return sys.modules[_NAME]

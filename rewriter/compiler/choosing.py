@@ -1,0 +1,101 @@
+"""The first choice of a node for each class: the one whose dearest chain of operands is cheapest.
+
+That is exact where nothing is shared; `sharing.py` goes on from it. Ties break by structure, never by a class's number.
+"""
+
+import heapq
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rewriter.compiler import prices
+from rewriter.compiler.nodes import Node, Row
+from rewriter.compiler.snapshot import EClass
+
+
+class Rank(NamedTuple):
+    """Compared in this order. The first three make sure that the node can be written wherever its class is read."""
+
+    subsumed: bool
+    needs: int
+    stage: int
+    bytes: int
+    time: float
+    # Of itself and the chain of each operand, so that a saving beside the dearest chain counts too.
+    near_time: float
+    depth: int
+    # A constructor of its own wins over Other, of which rules know less.
+    is_other: bool
+    fingerprint: int
+
+
+class Chooser:
+    """Knuth's generalisation of Dijkstra's search: a row is offered once its operands are chosen."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[EClass, Node] = {}
+        self._ranks: dict[EClass, Rank] = {}
+
+    def choose(self, rows: Iterable[Row]) -> None:
+        """Keeps the choices made so far, and makes one for each other class that can be written."""
+        open_rows = [row for row in rows if row.eclass not in self.nodes]
+        rivals = Counter(row.eclass for row in open_rows)
+        waiting: dict[EClass, list[Row]] = defaultdict(list)
+        offers: list[tuple[Rank, int, Node]] = []
+        numbers = itertools.count()
+        while open_rows or offers:
+            if not open_rows:
+                rank, _, node = heapq.heappop(offers)
+            elif (node := self._make(open_rows.pop(), waiting)) is None:  # type: ignore[assignment]
+                continue
+            else:
+                rank = self._rank(node)
+                if rivals[node.eclass] > 1:
+                    heapq.heappush(offers, (rank, next(numbers), node))
+                    continue
+            if node.eclass not in self.nodes:
+                self.nodes[node.eclass], self._ranks[node.eclass] = node, rank
+                open_rows += waiting.pop(node.eclass, ())
+
+    def _make(self, row: Row, waiting: dict[EClass, list[Row]]) -> Node | None:
+        """The row as a node, unless its class is settled, it has to wait for an operand, or it is ill-typed."""
+        if row.eclass in self.nodes:
+            return None
+        for operand in row.operands:
+            if operand not in self.nodes:
+                waiting[operand].append(row)
+                return None
+        return node_of(row, self.nodes)
+
+    def _rank(self, node: Node) -> Rank:
+        own = prices.price_of(node)
+        sent, time, near_time, depth, marks = 0, 0.0, own.time, -1, [node.row.head.mark]
+        for operand in node.row.operands:
+            rank = self._ranks[operand]
+            sent, time, depth = max(sent, rank.bytes), max(time, rank.time), max(depth, rank.depth)
+            near_time += rank.time
+            marks.append(rank.fingerprint)
+        return Rank(
+            node.row.subsumed,
+            needs(node),
+            node.stage,
+            sent + own.bytes,
+            time + own.time,
+            near_time,
+            depth + 1,
+            node.kind == "Other",
+            hash(tuple(marks)),
+        )
+
+
+def needs(node: Node) -> int:
+    """How tied the node is to a place: by its party, and by the functions whose parameters it reads."""
+    return node.spread + len(node.binders)
+
+
+def node_of(row: Row, chosen: dict[EClass, Node]) -> Node | None:
+    try:
+        return Node(row, [chosen[operand] for operand in row.operands])
+    except TypeError:
+        return None

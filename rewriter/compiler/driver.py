@@ -1,0 +1,85 @@
+"""The driver: it saturates the e-graph, answers what the rules cannot work out, and offers folds for fusion."""
+
+from collections.abc import Sequence
+
+from rewriter.compiler.answers import answers
+from rewriter.compiler.config import Config
+from rewriter.compiler.encode import Source
+from rewriter.compiler.engine import Engine
+from rewriter.compiler.extract import Extraction
+from rewriter.compiler.measuring import respellings, shapes
+from rewriter.compiler.snapshot import LONGEST, Action, EClass, Sorted, value
+from rewriter.compiler.spelling import balanced
+
+
+class Driver:
+    """Once it is made, `extraction` is that of the settled e-graph."""
+
+    def __init__(self, engine: Engine, source: Source, config: Config) -> None:
+        self._engine, self._source, self._config = engine, source, config
+        self._names = 0
+        self._said: set[Action] = set()
+        engine.load(source.take_facts())
+        engine.saturate()
+        self._settle()
+
+    def fuse(self, groups: Sequence[Sequence[EClass]]) -> list[EClass]:
+        """Offers each group of folds as a balanced tree, and returns the one fold that the rules make of it."""
+        several = [group for group in groups if len(group) > 1]
+        texts, actions = self._spell([value(fold) for group in several for fold in group])
+
+        def name(text: str) -> str:
+            self._names += 1
+            actions.append(f"(union (ValueNamed {self._names}) {text})")
+            return f"(ValueNamed {self._names})"
+
+        def together(first: str, second: str) -> str:
+            text = f"(Together {first} {second})"
+            return name(text) if len(text) > LONGEST else text
+
+        numbers = {}
+        for group in several:
+            actions.append(f"(Open {name(balanced([texts[value(fold)] for fold in group], together))})")
+            numbers[group[0]] = self._names
+        if several:
+            self._engine.perform(actions)
+            self._engine.saturate()
+            self.extraction.extend(self._engine.snapshot())
+        named = self.extraction.snapshot.mapping("ValueNamed")
+        return [named[numbers[group[0]]] if len(group) > 1 else group[0] for group in groups]
+
+    def _settle(self) -> None:
+        """Extracts and answers, until there is no new answer or none that any rule takes up."""
+        while True:
+            self.extraction = Extraction(self._engine.snapshot(), self._source)
+            equalities = [*answers(self.extraction, self._source), *respellings(self.extraction, self._source)]
+            equalities = [action for action in equalities if action not in self._said]
+            facts = shapes(self.extraction, self._source) if self._lacks_facts() else []
+            if not self._say([*equalities, *facts]) and not equalities:
+                return
+
+    def _lacks_facts(self) -> bool:
+        """Whether a rule could use a shape that the source does not state, such as that of a node made by a rule."""
+        if self._config.rules or (self._config.optimize and self._source.lacks_facts):
+            return True
+        # Rules make the step of a built-in fold, whose shape matters only beside a broadcast constant.
+        return any(x.kind == "BroadcastTo" for node in self.extraction.live if node.binders for x in node.children)
+
+    def _say(self, actions: Sequence[Action]) -> bool:
+        """Performs the actions and saturates. Tells whether any rule matched."""
+        tables = self._source.take_facts()
+        if not actions and not tables:
+            return False
+        self._said.update(actions)
+        matches = self._engine.statistics.rule_counts.total()
+        texts, naming = self._spell([part for action in actions for part in action if isinstance(part, Sorted)])
+        spelled = ["".join(texts[part] if isinstance(part, Sorted) else part for part in action) for action in actions]
+        self._engine.load(tables)
+        self._engine.perform([*naming, *spelled])
+        self._engine.saturate()
+        return self._engine.statistics.rule_counts.total() > matches
+
+    def _spell(self, classes: list[Sorted]) -> tuple[dict[Sorted, str], list[str]]:
+        texts, actions = self.extraction.snapshot.spell(classes, self._names + 1)
+        self._names += len(actions)
+        return texts, actions

@@ -1,0 +1,178 @@
+"""A row of the e-graph with its operands chosen, and what follows from them: its type, its needs and its price."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from rewriter.compiler.snapshot import EClass
+from rewriter.compiler.spelling import OPERATIONS, balanced, is_empty, operation_of
+from rewriter.language.types import CLIENTS, FederatedType, SequenceType, StructType, TensorType, Type
+from rewriter.ops import OPS, Op
+
+STATES = ("State", "Held")
+ARRIVALS = ("Input", "Position", "Cross", "Select")
+
+# The type of a tensor, a sequence or a function; a pair of such trees; or the empty tuple.
+TypeTree: TypeAlias = Type | tuple["TypeTree", ...]
+
+_NO_BINDERS: frozenset[EClass] = frozenset()
+
+
+class Spread(enum.IntEnum):
+    """Who can compute a value."""
+
+    ANYONE = 0
+    ONE_PARTY = 1  # The server, the root of an aggregate, or all clients alike.
+    EACH_CLIENT = 2
+
+
+@dataclass(eq=False)
+class Head:
+    """A constructor of the schema with its leading columns in `data`, or one of these:
+
+    Literal (literal)   Kept (type)   Parameter (kept function)   State (fold, type)   Held (fold)
+
+    `mark` is a hash of the data that is the same in every process. `declared` is the type that the source gives it.
+    """
+
+    kind: str
+    data: Any
+    mark: int
+    declared: Type | None = None
+    outcomes: dict[Any, Any] = field(default_factory=dict)
+
+
+class Row(NamedTuple):
+    """One way to write a class. A State has one operand that is no child: the step of its fold."""
+
+    head: Head
+    operands: Sequence[EClass]
+    eclass: EClass
+    subsumed: bool = False
+
+
+class Outcome(NamedTuple):
+    """What an operation makes of its operands' types."""
+
+    op: Op
+    attributes: dict[str, Any]
+    operands: tuple[TensorType, ...]
+    type: TensorType
+    can_fail: bool
+
+
+class Node:
+    """`binders` are the kept functions and the folds whose parameters it reads, and `stage` the exchanges before it."""
+
+    def __init__(self, row: Row, operands: list["Node"]) -> None:
+        """Raises TypeError if no term has this form."""
+        self.row, self.eclass, self.kind, self.data = row, row.eclass, row.head.kind, row.head.data
+        self.children = [] if self.kind == "State" else operands
+        self.binders, self.spread, self.stage, self.can_fail = _NO_BINDERS, Spread.ANYONE, 0, False
+        for child in self.children:
+            if child.binders:
+                self.binders = child.binders if self.binders <= child.binders else self.binders | child.binders
+            self.spread, self.stage = max(self.spread, child.spread), max(self.stage, child.stage)
+            self.can_fail |= child.can_fail
+        self.outcome: Outcome | None = None
+        if self.kind in OPERATIONS:
+            self.outcome = _outcome(row.head, tuple([leaf for child in operands for leaf in leaves(child.type)]))
+            self.type: TypeTree = self.outcome.type
+            self.can_fail |= self.outcome.can_fail
+        else:
+            self.type = self._structural_type()
+            self._place(operands)
+
+    def fields(self) -> list["Node"]:
+        """The nodes that a tree of pairs holds."""
+        if self.kind == "Pair":
+            return [field for child in self.children for field in child.fields()]
+        return [] if self.kind == "Nothing" else [self]
+
+    def _structural_type(self) -> TypeTree:
+        types = [child.type for child in self.children]
+        match self.kind, types:
+            case "Pair" | "Nothing", _:
+                return tuple(types)
+            case "First" | "Second", [(first, second)]:
+                return first if self.kind == "First" else second
+            case "First" | "Second", _:
+                raise TypeError("only a pair has halves")
+            case "Cross" | "Bounded", [sent, *_]:
+                return sent
+            case "Select", _:
+                return SequenceType(self.children[-1].data[0].result)
+        assert self.row.head.declared is not None
+        return tree_of(self.row.head.declared)
+
+    def _place(self, operands: list["Node"]) -> None:
+        declared = self.row.head.declared
+        match self.kind:
+            case "Parameter" | "Held":
+                self.binders = frozenset(self.data[:1])
+            case "Kept":
+                self.binders -= {self.eclass}
+            case "Primitive":
+                self.can_fail |= not is_total(self.data[0], leaves(operands[0].type))
+            case "State":
+                # Its fold does not fail, but the proofs do not say so.
+                self.spread, self.stage, self.can_fail = Spread.ONE_PARTY, max(1, operands[0].stage), True
+            case "Input" if isinstance(declared, FederatedType):
+                varies = declared.placement is CLIENTS and not declared.all_equal
+                self.spread = Spread.EACH_CLIENT if varies else Spread.ONE_PARTY
+            case "Position":
+                self.spread = Spread.EACH_CLIENT
+            case "Cross" | "Select":
+                comes_down = self.kind == "Select" or self.data[0] == "down"
+                self.spread = Spread.EACH_CLIENT if self.kind == "Select" or self.data[0] == "up" else Spread.ONE_PARTY
+                # The source makes each of its crossings, so in a run that succeeds none fails.
+                self.stage, self.can_fail = max(1, self.stage + comes_down), False
+
+
+def can_fail(op: Op, operands: Sequence[Any]) -> bool:
+    """Whether the operation can fail on some operands of these tensor types, which it accepts."""
+    if op.can_fail and not (op.elementwise and operands[0].dtype.kind != "i"):
+        return True
+    is_total = op.total or (op.elementwise and sum(bool(operand.shape) for operand in operands) < 2)
+    return not is_total and any(None in operand.shape for operand in operands)
+
+
+def tree_of(type_: Type) -> TypeTree:
+    if isinstance(type_, FederatedType):
+        return tree_of(type_.member)
+    if not isinstance(type_, StructType):
+        return type_
+    return () if is_empty(type_) else balanced(list(map(tree_of, type_)), lambda first, second: (first, second))
+
+
+def leaves(tree: TypeTree) -> list[Any]:
+    return [leaf for half in tree for leaf in leaves(half)] if isinstance(tree, tuple) else [tree]
+
+
+def vague(type_: TensorType) -> TensorType:
+    return TensorType(type_.dtype, [None] * len(type_.shape))
+
+
+def is_total(primitive: str, operands: list[Type]) -> bool:
+    """Whether a loop or a branch succeeds if its functions do."""
+    if primitive == "scan":
+        return not any(isinstance(x, TensorType) and None in x.shape for x in operands)
+    return primitive in ("cond", "sequence_map", "sequence_reduce", "sequence_sum", "sequence_length")
+
+
+def _outcome(head: Head, operands: tuple[Any, ...]) -> Outcome:
+    known: Outcome | None = head.outcomes.get(operands)
+    if known is None:
+        if not all(isinstance(operand, TensorType) for operand in operands):
+            raise TypeError("an operation takes tensors")
+        name, attributes = operation_of(head.kind, head.data, operands)
+        op, clashes = OPS[name], False
+        try:
+            spec = op.infer(*(operand.spec for operand in operands), **attributes)
+        except TypeError:
+            # Inlining can show sizes that clash. That is a failure at run time, and only if this is reached.
+            spec, clashes = op.infer(*(vague(operand).spec for operand in operands), **attributes), True
+        known = Outcome(op, attributes, operands, TensorType(*spec), clashes or can_fail(op, operands))
+        head.outcomes[operands] = known
+    return known

@@ -1,0 +1,66 @@
+"""What one node costs by itself, estimated from types: the bytes that it sends, and the time that it takes."""
+
+import math
+from typing import NamedTuple
+
+from rewriter.compiler.nodes import Node, Spread, leaves
+from rewriter.language.types import TensorType, Type
+
+# Time is counted in bytes of memory traffic, which is what most operations wait for.
+_CALL = 64
+_PRODUCTS_PER_BYTE = 6
+_VIEWS = ("BroadcastTo", "Reshape", "Slice", "Transpose")
+# Work that is not each client's own, nor each turn's of a loop, is done once for about so many.
+_SHARED_AMONG = 128
+# Stands for an unknown size, and for the length of a sequence.
+_TYPICAL = 32
+
+
+class Price(NamedTuple):
+    """For each client. Any saving of bytes outweighs any of time."""
+
+    bytes: int = 0
+    time: float = 0.0
+
+
+FREE = Price()
+
+
+def price_of(node: Node) -> Price:
+    if node.kind == "Cross":
+        # What the aggregator reports is sent once, and not by a client.
+        sent = sum(map(_bytes, leaves(node.type)))
+        return Price(time=(_CALL + sent) / _SHARED_AMONG) if node.data[0] == "report" else Price(bytes=sent)
+    if node.outcome is None:
+        return Price(time=_CALL) if node.kind == "Primitive" else FREE
+    repeats = _is_repeated(node)
+    # An operand that many share stays in the cache, and a product with it is one product for them all.
+    read = tuple([_is_repeated(field) or not repeats for child in node.children for field in child.fields()])
+    key = node.outcome.operands, repeats, read
+    if (price := node.row.head.outcomes.get(key)) is None:
+        price = node.row.head.outcomes[key] = Price(time=_time(node, read) / (1 if repeats else _SHARED_AMONG))
+    return price
+
+
+def _is_repeated(node: Node) -> bool:
+    return node.spread is Spread.EACH_CLIENT or bool(node.binders)
+
+
+def _time(node: Node, read: tuple[bool, ...]) -> float:
+    assert node.outcome is not None
+    if node.kind in _VIEWS:
+        return _CALL
+    op, attributes, operands, result, _ = node.outcome
+    arithmetic = op.arithmetic(_sizes(result), *map(_sizes, operands), **attributes)
+    traffic = _bytes(result) + sum(_bytes(operand) for operand, is_read in zip(operands, read) if is_read)
+    return _CALL + traffic + arithmetic / (_PRODUCTS_PER_BYTE if op.uses_blas else 1)
+
+
+def _sizes(type_: TensorType) -> tuple[int, ...]:
+    return tuple([_TYPICAL if size is None else size for size in type_.shape])
+
+
+def _bytes(type_: Type) -> int:
+    if isinstance(type_, TensorType):
+        return math.prod(_sizes(type_)) * (type_.dtype.itemsize or _TYPICAL)
+    return _TYPICAL * sum(map(_bytes, type_.parts))

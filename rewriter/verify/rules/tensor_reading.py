@@ -1,0 +1,164 @@
+"""A rule's patterns as tensors, shapes and numbers of the solver, in one case and in any scene."""
+
+import re
+from functools import partial
+from typing import Any, NamedTuple
+
+import z3
+
+from rewriter.compiler.spelling import read_shape, spell_shape
+from rewriter.proofs.indices import INT, Permutation, Shape
+from rewriter.proofs.logic import Expr, all_of
+from rewriter.proofs.scalars import Inexpressible
+from rewriter.proofs.tensors import Slot, Tensor, Tensors, Word
+from rewriter.proofs.totals import MEANINGS, Scene, TensorType
+from rewriter.verify.rules.cases import Case, roles_of
+from rewriter.verify.rules.clauses import ARITHMETIC, COMPARISONS, Clause, Form, Pattern, Variable, forms, read_schema
+
+PLACED = ("Cross", "Total")
+
+_SIZES = ("axis", "size")
+_TENSOR_ROLES = ("tensor", "operands", "remote")
+_KINDS = {**dict.fromkeys(_TENSOR_ROLES, "tensor"), **dict.fromkeys(_SIZES, "whole"), "declared": "shape"}
+
+
+class _Read(NamedTuple):
+    """A pattern's meaning, and the typing invariants of all its parts."""
+
+    value: Any
+    invariants: tuple[Expr, ...]
+
+
+class Reader:
+    def __init__(self, clause: Clause) -> None:
+        self.t, self.roles = Tensors(), roles_of(clause, MEANINGS)
+        # Sizes are best integers to the solver, and a Number's value is best a bit-vector.
+        sized = any(set(_SIZES) & set(MEANINGS[f.head].roles) for f in clause.forms() if f.head in MEANINGS)
+        self._integer = z3.IntSort() if sized else z3.BitVecSort(64)
+        self._constants = {premise.arguments[0] for premise in clause.premises if premise.head == "Known"}
+        self._permutations: dict[str, Permutation] = {}
+
+    def begin(self, case: Case, opaque: bool) -> None:
+        self.case = case
+        self.t.begin_case(opaque)
+        self._read: dict[tuple[Pattern, Scene], _Read] = {}
+        self._first: dict[Variable, Tensor] = {}
+        self.participants = {Scene().who: None}
+
+    def known(self, pattern: Pattern) -> Any:
+        """The meaning of a pattern for anyone, if it has been read."""
+        read = self._read.get((pattern, Scene()))
+        return read and read.value
+
+    def invariants(self) -> Expr:
+        """Those of all that has been read since the last call."""
+        found, self.t.invariants = self.t.invariants, []
+        return all_of(*{x.get_id(): x for x in found}.values())
+
+    def value(self, pattern: Pattern, scene: Scene, role: str = "") -> Any:
+        if role == "remote":
+            return partial(self._remote, pattern)
+        if role == "declared":
+            return self.value(pattern, scene, "shape"), self._known_axes(pattern)
+        if isinstance(pattern, int | str):
+            return self._literal(pattern, role)
+        if pattern in self.case:
+            word = self._literal(self.case[pattern], role)
+            if isinstance(word, str):
+                word = Word(word)
+                word.origin = str(pattern)
+            return word
+        if isinstance(pattern, Variable) and role and _kind(role) != _kind(self.roles[pattern][0]):
+            raise Inexpressible(f"{pattern} is used both as {self.roles[pattern][0]} and as {role}")
+        key = pattern, self._narrowed(pattern, scene)
+        if key in self._read:
+            self.t.invariants += self._read[key].invariants
+        else:
+            before = len(self.t.invariants)
+            value = self._form(pattern, key[1]) if isinstance(pattern, Form) else self._variable(pattern, key[1])
+            self._read[key] = _Read(value, tuple(self.t.invariants[before:]))
+        return self._read[key].value
+
+    def _remote(self, pattern: Pattern, scene: Scene) -> Tensor:
+        self.participants[scene.who] = None
+        tensor: Tensor = self.value(pattern, scene, "tensor")
+        return tensor
+
+    def _narrowed(self, pattern: Pattern, scene: Scene) -> Scene:
+        """The scene, without what cannot matter to this pattern."""
+        if isinstance(pattern, Variable):
+            varies = self.roles.get(pattern, [""])[0] in _TENSOR_ROLES and pattern not in self._constants
+            return Scene(scene.who) if varies else Scene()
+        return scene if any(form.head == "Total" for form in forms([pattern])) else Scene(scene.who)
+
+    def _known_axes(self, shape: Pattern) -> Expr | None:
+        """Only in a type can a shape have unknown sizes."""
+        may_be_vague = isinstance(shape, Variable) and set(self.roles[shape]) <= {"declared", "type"}
+        return z3.Function(f"known in {shape}", INT, z3.BoolSort()) if may_be_vague else None
+
+    def _literal(self, value: int | str, role: str) -> Any:
+        if role in ("shape", "order"):
+            text = str(value)
+            self.t.require(bool(re.fullmatch(r"\[(\d+(,\d+)*)?\]", text)) and spell_shape(read_shape(text)) == text)
+            sizes = read_shape(text)
+            self.t.require(role == "shape" or sorted(sizes) == list(range(len(sizes))))
+            return self.t.literal_shape(sizes) if role == "shape" else self.t.literal_permutation(sizes)
+        if role == "key":
+            raise Inexpressible(f"the number {value} stands for something else in each program")
+        return z3.IntVal(value) if role in _SIZES else value
+
+    def _variable(self, variable: Variable, scene: Scene) -> Any:
+        name, role = variable.name, self.roles.get(variable, [""])[0]
+        if role in _TENSOR_ROLES:
+            return self._tensor(variable, scene.who)
+        if role in ("axes", "order"):
+            return self._permutations.get(name) or self._permutations.setdefault(name, self.t.any_permutation(name))
+        if role in ("shape", "declared"):
+            return self.t.shape_named(name)
+        if role == "type":
+            return TensorType(Slot(), self.t.shape_named(name), self._known_axes(variable))
+        if role == "key":
+            return name
+        number = z3.Const(name, self._integer)
+        self.t.require(z3.is_bv(number) or z3.And(number >= -(2**63), number < 2**63))
+        return number
+
+    def _tensor(self, variable: Variable, who: str) -> Tensor:
+        """Each participant has its own, of one dtype and one rank."""
+        first = self._first.get(variable)
+        dtype = first.dtype if first else None
+        tensor = self.t.variable(variable.name if who == Scene().who else f"{variable} at {who}", dtype)
+        if first:
+            self.t.state_once(first.shape.rank == tensor.shape.rank)
+        self._first.setdefault(variable, tensor)
+        return tensor
+
+    def _form(self, form: Form, scene: Scene) -> Any:
+        if form.head not in MEANINGS:
+            return self._primitive(form, scene)
+        roles, meaning = MEANINGS[form.head]
+        arguments = [self.value(argument, scene, role) for argument, role in zip(form.arguments, roles)]
+        self.t.require(not any(isinstance(x, tuple) and role == "tensor" for x, role in zip(arguments, roles)))
+        arguments = [z3.IntVal(x) if role in _SIZES and isinstance(x, int) else x for x, role in zip(arguments, roles)]
+        return meaning(self.t, *[scene] * (form.head in PLACED), *arguments)
+
+    def _primitive(self, form: Form, scene: Scene) -> Expr:
+        numbers = [self.value(argument, scene) for argument in form.arguments]
+        is_arithmetic = len(numbers) == 2 and form.head in (*ARITHMETIC, *COMPARISONS)
+        if not is_arithmetic or any(isinstance(n, str | Shape) for n in numbers):
+            known = "has no meaning in proofs/" if form.head in read_schema().columns else "is not known to the prover"
+            raise Inexpressible(f"{form.head} {known}")
+        if form.head in COMPARISONS:
+            return COMPARISONS[form.head](*numbers)
+        # An i64 that overflows stops the engine on the right side, and fails to match on the left.
+        result = ARITHMETIC[form.head](*numbers)
+        if z3.is_bv(result):
+            wide = [n if isinstance(n, int) else z3.SignExt(64, n) for n in numbers]
+            self.t.require(ARITHMETIC[form.head](*wide) == z3.SignExt(64, result))
+        else:
+            self.t.require(all_of(result >= -(2**63), result < 2**63))
+        return result
+
+
+def _kind(role: str) -> str:
+    return _KINDS.get(role, role)
