@@ -27,7 +27,7 @@ from tests.properties.harness import FAILURES, assert_same, interpret
 from tests.properties.variants import VARIANTS
 
 # A process is replaced after this many seeds, so that neither a crash nor a leak ends the run.
-BATCH = 5_000
+BATCH = 1_000
 CPU_SECONDS_EACH = 30
 
 
