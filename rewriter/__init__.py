@@ -11,7 +11,7 @@ from rewriter.api.explaining import explain
 from rewriter.api.exporting import export_onnx
 from rewriter.api.files import load, parse, save
 from rewriter.api.foreign import foreign
-from rewriter.api.gradients import grad, value_and_grad
+from rewriter.api.gradients import grad, value_and_grad, vmap
 from rewriter.api.importing import load_tff
 from rewriter.api.networks import from_torch
 from rewriter.api.splitting import split_among_clients
@@ -151,5 +151,6 @@ __all__ = [
     "stop_gradient",
     "to_type",
     "value_and_grad",
+    "vmap",
     "while_loop",
 ]

@@ -1,1 +1,1 @@
-"""Reverse mode."""
+"""Transformations of functions: reverse mode, and `vmap`."""

@@ -13,7 +13,7 @@ from rewriter.language.types import StructType, TensorType, Type
 from rewriter.language.values import flatten, nest
 
 
-class _ByIndex(Lowering):
+class ByIndex(Lowering):
     """Reads a sequence by index, and a mapped one by mapping that element, so that no sequence needs a cotangent."""
 
     def __init__(self, function: Lambda) -> None:
@@ -48,7 +48,7 @@ class Forward(Readback):
     """A function as a graph, `body`, and the term of each value in it."""
 
     def __init__(self, function: Lambda) -> None:
-        graph = _ByIndex(function)
+        graph = ByIndex(function)
         self.body, self.b = graph.body(), TermBuilder()
         super().__init__(graph.outside)
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.batching import lift
 from rewriter.ops.builders import Builder, Symbol
 from rewriter.ops.checks import broadcast, check_rank
@@ -35,7 +36,7 @@ def _cost(result: tuple[int, ...], a: tuple[int, ...], *others: tuple[int, ...])
 
 
 def _define(name: str, infer: Callable[..., Spec], kernel: Callable[..., Array], **facts: Any) -> None:
-    define(name, infer, kernel, kernel, uses_blas=True, fresh=True, cost=_cost, **facts)
+    define(name, infer, kernel, kernel, uses_blas=True, fresh=True, cost=_cost, mapped=mapping.stacking(), **facts)
 
 
 def _sum(*sizes: int | None) -> int | None:
@@ -214,4 +215,5 @@ define(
     uses_blas=True,
     fresh=True,
     cost=_cost,
+    mapped=mapping.stacking(1),
 )

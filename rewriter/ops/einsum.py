@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.batching import reduce_axes
 from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import REAL, broadcast, common_dtype, same_size
@@ -209,4 +210,5 @@ define(
     llvm="einsum",
     uses_blas=True,
     cost=_einsum_cost,
+    mapped=mapping.einsum,
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.batching import batch_size, for_one, lift, spread
 from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import (
@@ -88,6 +89,7 @@ define(
     derivative=lambda b, g, y, x, indices, axis: [b.scatter_add(b.zeros_like(x), indices, g, axis=axis)],
     export=_export_take,
     llvm="take",
+    mapped=mapping.indexing,
 )
 
 
@@ -116,6 +118,7 @@ define(
     derivative=lambda b, g, y, x, indices, axis: [b.scatter_add_along_axis(b.zeros_like(x), indices, g, axis=axis)],
     export=_export_take_along,
     llvm="take_along_axis",
+    mapped=mapping.along_axis,
 )
 
 
@@ -189,6 +192,7 @@ _define_scatter(
     derivative=partial(_scatter_add_derivative, "take"),
     export=partial(_export_scatter_add, "take"),
     llvm="scatter_add",
+    mapped=mapping.indexing,
 )
 _define_scatter(
     "scatter_add_along_axis",
@@ -199,9 +203,17 @@ _define_scatter(
     derivative=partial(_scatter_add_derivative, "take_along_axis"),
     export=partial(_export_scatter_add, "take_along_axis"),
     llvm="scatter_add_along_axis",
+    mapped=mapping.along_axis,
 )
 _define_scatter(
-    "scatter_set", ANY, _take_spec, _offsets, np.put, derivative=_scatter_set_derivative, export=_export_scatter_set
+    "scatter_set",
+    ANY,
+    _take_spec,
+    _offsets,
+    np.put,
+    derivative=_scatter_set_derivative,
+    export=_export_scatter_set,
+    mapped=mapping.indexing,
 )
 
 
@@ -241,4 +253,5 @@ define(
     derivative=_compress_derivative,
     export=_export_compress,
     llvm="compress",
+    mapped=mapping.stacking(1),
 )

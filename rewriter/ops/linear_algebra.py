@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.batching import align
 from rewriter.ops.builders import Builder, Symbol
 from rewriter.ops.checks import FLOAT, REAL, broadcast, common_dtype, same_size, show, wide_float
@@ -72,6 +73,7 @@ define(
     fresh=True,
     uses_blas=True,
     cost=lambda y, p, q: 2 * math.prod(y) * p[-1],
+    mapped=mapping.matmul,
 )
 
 
@@ -111,4 +113,5 @@ define(
     derivative=_solve_derivative,
     uses_blas=True,
     cost=lambda y, a, b: a[-1] * (math.prod(a) + 2 * math.prod(y)),
+    mapped=mapping.stacking(),
 )

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.batching import align
 from rewriter.ops.builders import OnnxBuilder, Symbol
 from rewriter.ops.checks import ANY, BITS, BOOL, FLOAT, INTEGER, REAL, broadcast, check_kind, common_dtype
@@ -108,4 +109,5 @@ define(
     derivative=lambda b, g, y, x, condition, message: [g],
     export=_export_check,
     llvm="check",
+    mapped=mapping.passing,
 )

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.batching import for_one, lift
-from rewriter.ops.builders import OnnxBuilder, Symbol
+from rewriter.ops.builders import Builder, Symbol
 from rewriter.ops.record import Array, Spec, define
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -40,10 +41,15 @@ def _random_bits_batched(key: Array, counters: Array) -> Any:
     return _threefry(lift(key[:, 0], counters.ndim), lift(key[:, 1], counters.ndim), counters)
 
 
-def _export_random_bits(b: OnnxBuilder, y: Spec, key: Symbol, counters: Symbol) -> Any:
+def _by_formula(b: Builder, key: Symbol, counters: Symbol) -> Any:
     return _threefry(b.take(key, b.constant(0), axis=0), b.take(key, b.constant(1), axis=0), counters)
 
 
 define(
-    "random_bits", _random_bits_spec, for_one(_random_bits_batched), _random_bits_batched, export=_export_random_bits
+    "random_bits",
+    _random_bits_spec,
+    for_one(_random_bits_batched),
+    _random_bits_batched,
+    export=lambda b, y, *xs: _by_formula(b, *xs),
+    mapped=mapping.expanding(_by_formula, 0),
 )

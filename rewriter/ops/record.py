@@ -42,6 +42,8 @@ class Op:
     batched_if_uniform(...)    for those: as `batched` if every participant's result has one shape, and else None
     derivative(b, g, y, *xs)   from the cotangent `g` of the result `y`, those of the leading operands (None for zero),
                                made with the `Builder` b. None where the result is piecewise constant.
+    mapped(m, name, y, *xs)    the operation under `vmap`: see `mapping.py`. One that is elementwise, works along an
+                               `axis` or `axes` of all its operands, or has a formula, needs none.
     export(b, y, *xs)          the result, whose Spec is `y`, made with the `OnnxBuilder` b
     llvm                       its machine code: the name of a routine in `backends/llvm`; or else a function, of
                                `Vector`s if it is elementwise, and otherwise of that back end's `Operations` and `View`s
@@ -70,6 +72,7 @@ class Op:
     tolerance: Tolerance = Tolerance.EXACT
     batched_if_uniform: Callable[..., Any] | None = None
     derivative: Callable[..., Any] | None = None
+    mapped: Callable[..., Any] | None = None
     export: Callable[..., Any] | None = None
     llvm: str | Callable[..., Any] | None = None
     cost: Callable[..., int] | None = None

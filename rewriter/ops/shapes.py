@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.batching import lift, on_next_axis, reduce_axes, uniform
 from rewriter.ops.builders import OnnxBuilder, Symbol
 from rewriter.ops.checks import (
@@ -81,6 +82,7 @@ define(
     derivative=_reshaped_back,
     export=lambda b, y, x, shape: b.reshaped(x, b.constant(shape)),
     llvm="reshape",
+    mapped=mapping.reshape,
 )
 define(
     "reshape_like",
@@ -90,6 +92,7 @@ define(
     derivative=_reshaped_back,
     export=lambda b, y, x, like: b.reshaped(x, b.sizes(like)),
     llvm=lambda b, x, like: b.reshape(x, like.sizes),
+    mapped=mapping.reshape,
 )
 define(
     "reshape_to",
@@ -100,6 +103,7 @@ define(
     can_fail=True,
     derivative=_reshaped_back,
     export=lambda b, y, x, *sizes: b.reshaped(x, b.vector(*sizes)),
+    mapped=mapping.reshape,
 )
 
 
@@ -158,6 +162,7 @@ define(
     export=lambda b, y, x, axes: b.node("Transpose", x, perm=axes) if axes else x,
     llvm="transpose",
     total=True,
+    mapped=mapping.transpose,
 )
 
 
@@ -198,6 +203,7 @@ define(
     derivative=_summed_back,
     export=lambda b, y, x, shape: _export_broadcast(b, x, b.constant(shape)),
     llvm=lambda b, x, shape: b.same(x.stretched(shape)),
+    mapped=mapping.broadcast,
 )
 define(
     "broadcast_like",
@@ -207,6 +213,7 @@ define(
     derivative=_summed_back,
     export=lambda b, y, x, like: _export_broadcast(b, x, b.sizes(like)),
     llvm=lambda b, x, like: b.same(x.stretched(like.sizes)),
+    mapped=mapping.broadcast,
 )
 define(
     "broadcast_to_sizes",
@@ -217,6 +224,7 @@ define(
     can_fail=True,
     derivative=_summed_back,
     export=lambda b, y, x, *sizes: _export_broadcast(b, x, b.vector(*sizes)),
+    mapped=mapping.broadcast,
 )
 
 
@@ -260,6 +268,7 @@ define(
     derivative=lambda b, g, y, x, like: [b.broadcast_as(g, x)],
     export=_export_sum_like,
     llvm="sum_like",
+    mapped=mapping.sum_like,
 )
 
 
@@ -276,6 +285,7 @@ define(
     export=lambda b, y, x, axis: b.squeeze(b.sizes(x, axis, axis + 1), axis=0),
     llvm=lambda b, x, axis: b.integer(x.sizes[axis]),
     total=True,
+    mapped=mapping.dimension,
 )
 
 
@@ -313,6 +323,7 @@ define(
     derivative=lambda b, g, y, x, shape: [g],
     export=_export_ensure_shape,
     llvm="ensure_shape",
+    mapped=mapping.ensure_shape,
 )
 
 

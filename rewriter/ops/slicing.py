@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.batching import batch_size, on_next_axis, spread
 from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import ANY, check_axis, check_integer, check_tuple, common_dtype, replace_axis, same_size
@@ -153,6 +154,7 @@ define(
     export=_export_pad,
     llvm="pad",
     total=True,
+    mapped=mapping.pad,
 )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.batching import batch_size, for_one, lift, on_next_axis, spread
 from rewriter.ops.builders import Builder, NotExportable, OnnxBuilder, Symbol
 from rewriter.ops.checks import (
@@ -149,7 +150,14 @@ def _export_searchsorted(b: OnnxBuilder, y: Spec, table: Symbol, values: Symbol,
     return b.repeat(bits, [b.broadcast_like(b.constant(0), values)], step)[0]
 
 
-define("searchsorted", _searchsorted_spec, _searchsorted, _searchsorted_batched, export=_export_searchsorted)
+define(
+    "searchsorted",
+    _searchsorted_spec,
+    _searchsorted,
+    _searchsorted_batched,
+    export=_export_searchsorted,
+    mapped=mapping.stacking(0),
+)
 
 
 def _bincount_spec(x: Spec, weights: Spec | None = None, *, minlength: int) -> Spec:

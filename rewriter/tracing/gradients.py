@@ -24,7 +24,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
         gradients, aux = differentiate(args, kwargs)
         return (gradients, aux) if has_aux else gradients
 
-    return _like(f, "grad", gradient_of_f)
+    return named_after(f, "grad", gradient_of_f)
 
 
 def value_and_grad(
@@ -37,10 +37,10 @@ def value_and_grad(
         gradients, value = differentiate(args, kwargs)
         return value, gradients
 
-    return _like(f, "value_and_grad", value_and_gradient_of_f)
+    return named_after(f, "value_and_grad", value_and_gradient_of_f)
 
 
-def _like(f: Callable[..., Any], name: str, derived: Callable[..., Any]) -> Callable[..., Any]:
+def named_after(f: Callable[..., Any], name: str, derived: Callable[..., Any]) -> Callable[..., Any]:
     """A function's signature decides how it is handed a struct, so `derived` takes that of `f`."""
     derived.__name__ = f"{name}({name_of(f)})"
     vars(derived)["__signature__"] = signature_of(f)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.builders import Builder, Symbol
 from rewriter.ops.checks import (
     FLOAT,
@@ -74,6 +75,7 @@ define_formula(
     derivative=lambda b, g, y, x, approximate: [b.gelu_gradient(g, x, approximate=approximate)],
     cost=_passes(8),
     fresh=True,
+    mapped=mapping.stacking(),
 )
 define_formula(
     "gelu_gradient",
@@ -81,6 +83,7 @@ define_formula(
     lambda b, g, x, approximate: pullback(b, lambda b, x: _gelu(b, x, approximate=approximate), [g], [x])[0],
     cost=_passes(16),
     fresh=True,
+    mapped=mapping.stacking(),
 )
 
 
@@ -108,7 +111,15 @@ def _softmax_derivative(b: Builder, g: Symbol, y: Symbol, x: Symbol | None = Non
     return [(g - _across(b, "sum", g * y)) * y]
 
 
-define_formula("softmax", _rows_spec, _softmax, derivative=_softmax_derivative, cost=_passes(5), fresh=True)
+define_formula(
+    "softmax",
+    _rows_spec,
+    _softmax,
+    derivative=_softmax_derivative,
+    cost=_passes(5),
+    fresh=True,
+    mapped=mapping.stacking(),
+)
 define_formula(
     "log_softmax",
     _rows_spec,
@@ -116,6 +127,7 @@ define_formula(
     derivative=lambda b, g, y, x: [g - b.softmax(x) * _across(b, "sum", g)],
     cost=_passes(5),
     fresh=True,
+    mapped=mapping.stacking(),
 )
 
 
@@ -144,6 +156,7 @@ define_formula(
     cost=_passes(4),
     can_fail=True,
     fresh=True,
+    mapped=mapping.stacking(),
 )
 
 
@@ -174,4 +187,5 @@ define_formula(
     cost=lambda y, q, k, v, *bias: 2 * math.prod(y[:-1]) * k[-2] * (q[-1] + v[-1]),
     uses_blas=True,
     fresh=True,
+    mapped=mapping.attention,
 )

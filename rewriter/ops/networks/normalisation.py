@@ -2,6 +2,7 @@
 
 import math
 
+from rewriter.ops import mapping
 from rewriter.ops.builders import Builder, Symbol
 from rewriter.ops.checks import check_rank, same_shape, wide_float
 from rewriter.ops.formulas import define_formula
@@ -46,6 +47,7 @@ define_formula(
     derivative=_derivative,
     cost=lambda y, *operands, axes: 5 * math.prod(y),
     fresh=True,
+    mapped=mapping.stacking(1),
 )
 define_formula(
     "standardize_gradient",
@@ -53,4 +55,5 @@ define_formula(
     _gradient,
     cost=lambda y, *operands, axes: 12 * math.prod(y),
     fresh=True,
+    mapped=mapping.stacking(2),
 )

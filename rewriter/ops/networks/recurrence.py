@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+from rewriter.ops import mapping
 from rewriter.ops.builders import Builder, Symbol
 from rewriter.ops.checks import same_shape, show, wide_float
 from rewriter.ops.formulas import Loop, define_loop, pullback
@@ -130,6 +131,7 @@ define_loop(
     cost=lambda y, state, x, weight, bias, cell: 2 * math.prod(x) * weight[1],
     uses_blas=True,
     fresh=True,
+    mapped=mapping.merging(0, 1, None, None, result=1),
 )
 define_loop(
     "recurrence_gradient",
@@ -139,4 +141,5 @@ define_loop(
     cost=lambda result, state, g, y, x, before, weight, cell: 2 * math.prod(x) * weight[1],
     uses_blas=True,
     fresh=True,
+    mapped=mapping.merging(0, 1, 1, 1, 1, None, result=1),
 )

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.ops import mapping
 from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import (
     check_integer,
@@ -136,6 +137,7 @@ define_formula(
     cost=lambda y, x, w, **how: _products(y, w),
     uses_blas=True,
     fresh=True,
+    mapped=mapping.convolution,
 )
 _define_gradient(
     "convolution_input_gradient",
@@ -150,6 +152,7 @@ _define_gradient(
     cost=lambda y, g, x, w, **how: _products(g, w),
     uses_blas=True,
     fresh=True,
+    mapped=mapping.convolution,
 )
 _define_gradient(
     "convolution_weight_gradient",
@@ -163,6 +166,7 @@ _define_gradient(
     cost=lambda y, g, x, w, **how: _products(g, w),
     uses_blas=True,
     fresh=True,
+    mapped=mapping.convolution,
 )
 
 
@@ -210,6 +214,7 @@ def _define_pool(name: str, formula: Callable[..., Symbol], differentiated: Call
         formula,
         derivative=lambda b, g, y, x, **geometry: [b.apply(f"{name}_gradient", g, x, **geometry)],
         cost=lambda y, x, size, **geometry: math.prod(y) * math.prod(size),
+        mapped=mapping.merging(0),
     )
     _define_gradient(
         f"{name}_gradient",
@@ -217,6 +222,7 @@ def _define_pool(name: str, formula: Callable[..., Symbol], differentiated: Call
         differentiated,
         0,
         cost=lambda y, g, x, size, **geometry: 4 * math.prod(g) * math.prod(size),
+        mapped=mapping.merging(0, 0),
     )
 
 
