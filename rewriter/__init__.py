@@ -6,6 +6,7 @@ from rewriter.api.compiling import compile, consolidate_and_extract_local_proces
 from rewriter.api.computation import Computation, interpret
 from rewriter.api.data import clients_from_table
 from rewriter.api.decorators import federated_computation, local_computation
+from rewriter.api.deploying import flower_client_app, flower_runtime
 from rewriter.api.distributing import dask_runtime
 from rewriter.api.explaining import explain
 from rewriter.api.exporting import export_onnx
@@ -18,6 +19,7 @@ from rewriter.api.splitting import split_among_clients
 from rewriter.compiler.config import Config
 from rewriter.compiler.engine import BudgetWarning
 from rewriter.compiler.rulebook import RuleError
+from rewriter.deployment.sites import SiteError
 from rewriter.language.limits import LimitError
 from rewriter.language.terms import (
     Block,
@@ -96,6 +98,7 @@ __all__ = [
     "Selection",
     "SequenceType",
     "Shards",
+    "SiteError",
     "Stacked",
     "Struct",
     "StructType",
@@ -128,6 +131,8 @@ __all__ = [
     "federated_sum",
     "federated_value",
     "federated_zip",
+    "flower_client_app",
+    "flower_runtime",
     "foreign",
     "from_torch",
     "grad",

@@ -5,6 +5,7 @@ import re
 
 _EXTRA_OF = {
     "distributed": "dask",
+    "flwr": "flower",
     "google.protobuf": "tff",
     "hypothesis": "verify",
     "llvmlite": "native",

@@ -7,6 +7,7 @@ from rewriter.compiler.canonical import Canonical, canonical_form
 from rewriter.compiler.config import Config
 from rewriter.language.program import Program
 from rewriter.language.terms import Block, Call, Intrinsic, Section, Term, provides, subterms
+from rewriter.runtime.settings import current_settings
 from rewriter.runtime.topology import Topology
 
 _Value = TypeVar("_Value")
@@ -27,7 +28,8 @@ class Computation(Program):
         if self._executable is None:
             with locks.compiling:
                 self._executable = self._executable or runtime.Executable(self._canonical())
-        return self._executable.run(args, kwargs, num_clients=num_clients)
+        run = current_settings().deployment or runtime.Executable.run
+        return run(self._executable, args, kwargs, num_clients=num_clients)
 
     def _canonical(self) -> Program:
         return Program(canonical_form(self.term, Config()).term, self.type_signature, self.name, self.parameter_name)

@@ -7,6 +7,9 @@ from functools import cached_property
 from rewriter.api.compiling import compile
 from rewriter.api.computation import Computation, to_computation
 from rewriter.compiler.config import Config
+from rewriter.deployment.describing import describe_server, describe_site
+from rewriter.deployment.site_program import SiteProgram
+from rewriter.deployment.splitting import Split, Undeployable
 from rewriter.formats.plan.dataflow import Costs, measure
 from rewriter.formats.plan.page import page
 from rewriter.language.program import Program
@@ -37,10 +40,31 @@ class Explanation:
         """For the server and for each pass over the clients, which back end runs it, and why no other does."""
         return Executable(self.result).backends()
 
+    @cached_property
+    def digest(self) -> str | None:
+        """What a site's operator pins to allow this program. None if it has nothing for sites, or cannot run there."""
+        return self._at_sites.digest if isinstance(self._at_sites, SiteProgram) else None
+
+    @cached_property
+    def parties(self) -> dict[str, str]:
+        """What each site and the server would read, send and see under `flower_runtime`, in words and bytes."""
+        if isinstance(self._at_sites, SiteProgram):
+            return {"at each site": describe_site(self._at_sites), "at the server": describe_server(self._at_sites)}
+        return {"at each site": self._at_sites}
+
+    @cached_property
+    def _at_sites(self) -> SiteProgram | str:
+        try:
+            has_placement = self.result.type_signature.has_placement
+            return (has_placement and Split(self.result).site_program) or "nothing runs"
+        except Undeployable as error:
+            return str(error)
+
     def html(self) -> str:
         name = self.source.parameter_name
         summary = f"E-graph: {self._size()}."
-        return page(self.source, self.result, name, self._cost_rows(), self._backends(), self._rule_rows(), summary)
+        notes = {"back ends": self._backends(), **self.parties}
+        return page(self.source, self.result, name, self._cost_rows(), notes, self._rule_rows(), summary)
 
     def __str__(self) -> str:
         parts = {
@@ -49,6 +73,7 @@ class Explanation:
             "e-graph": self._size(),
             "canonical form": self.result,
             "back ends": self._backends(),
+            **self.parties,
             "costs": _aligned(self._cost_rows()),
         }
         return "\n\n".join(f"# {heading}\n{part}" for heading, part in parts.items())

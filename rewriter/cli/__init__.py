@@ -83,6 +83,10 @@ def _parser() -> argparse.ArgumentParser:
     export = add("export", commands.export)
     export("--onnx", metavar="DIR", required=True, help="the folder to write")
 
+    site = add("site", commands.site, program=False)
+    site("settings", metavar="SETTINGS.toml", help="the site's data, and the bundles and programs that it allows")
+    site("options", metavar="...", nargs=argparse.REMAINDER, help="options of flower-supernode, such as --superlink")
+
     prove = add("prove", commands.prove, program=False)
     prove("files", metavar="FILE.egg", nargs="*", help="the rules to prove; by default, the shipped ones")
     prove("--rules", metavar="FILE.egg", action="append", default=[], help="the same as FILE.egg")

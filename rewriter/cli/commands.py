@@ -1,14 +1,17 @@
 """What each command does. A function's docstring is its line of help."""
 
+import os
 import sys
 from argparse import Namespace
 from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
 
 import rewriter as rw
 from rewriter import extras
 from rewriter.cli.arguments import gather_arguments
 from rewriter.cli.programs import load_program
 from rewriter.cli.results import as_json, as_text
+from rewriter.deployment.site_settings import read_settings
 from rewriter.formats.atomic import write_atomically
 
 
@@ -43,7 +46,7 @@ def run(options: Namespace) -> None:
 
 
 def explain(options: Namespace) -> None:
-    """show which rules fired, and what a round costs before and after"""
+    """show which rules fired, what a round costs before and after, and what each party sees"""
     explanation = rw.explain(load_program(options.program), _config(options))
     if options.html is not None:
         write_atomically(options.html, explanation.html().encode(errors="xmlcharrefreplace"))
@@ -54,6 +57,19 @@ def export(options: Namespace) -> None:
     """write one ONNX model for each section, and a manifest"""
     rw.export_onnx(load_program(options.program), options.onnx, _config(options))
     print(f"wrote {options.onnx}")
+
+
+def site(options: Namespace) -> None:
+    """join a Flower federation as a site that runs only what its settings approve"""
+    extras.require("flwr", "rewriter site")
+    if read_settings(options.settings).bundles is None:
+        raise ValueError(f"{options.settings} must list the digests of the approved app bundles: bundles = [...]")
+    # Flower reads these as it is imported. Unless asked, a site contacts nothing but its SuperLink.
+    os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+    os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+    from rewriter.deployment.flower.gate import serve
+
+    serve(Path(options.settings).expanduser().absolute(), options.options)
 
 
 def prove(options: Namespace) -> int:

@@ -12,13 +12,17 @@ from rewriter import extras
 
 @dataclass(frozen=True)
 class Settings:
-    """See `local_runtime`. `scheduler(job, shards)` stands in for `Job.run_all`, to run a pass elsewhere."""
+    """See `local_runtime`. `scheduler(job, shards)` stands in for `Job.run_all`, to run a pass elsewhere.
+
+    `deployment(executable, args, kwargs, num_clients=)` stands in for `Executable.run`, to run a call at real sites.
+    """
 
     block_size: int | None = None
     threads: int | None = None
     native: bool | None = None
     fan_in: int = 8
     scheduler: Callable[..., Any] | None = None
+    deployment: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         for name, least in ("block_size", 1), ("threads", 1), ("fan_in", 2):

@@ -232,19 +232,19 @@ def _place(type_: Type) -> Place:
 def _traffic(uri: str, operands: tuple[Type, ...], result: Type) -> tuple[Traffic, Traffic]:
     """What goes down to each client, and what comes up."""
     if uri == "federated_broadcast":
-        return _size(operands[0]), Traffic()
+        return size_of(operands[0]), Traffic()
     if uri.endswith("select"):
-        keys, each = _size(operands[0]), _size(result.parts[0].parts[0])
+        keys, each = size_of(operands[0]), size_of(result.parts[0].parts[0])
         count = keys.bytes // 4
         return Traffic(unsized=1) if keys.unsized else Traffic(count * each.bytes, count * each.unsized), keys
-    return Traffic(), _size(StructType(operands[:2]) if uri == "federated_weighted_mean" else operands[0])
+    return Traffic(), size_of(StructType(operands[:2]) if uri == "federated_weighted_mean" else operands[0])
 
 
 def _tensors(type_: Type) -> list[Type]:
     return [each for leaf in leaves(type_) for each in leaves(leaf.member if isinstance(leaf, FederatedType) else leaf)]
 
 
-def _size(type_: Type) -> Traffic:
+def size_of(type_: Type) -> Traffic:
     tensors = _tensors(type_)
     sizes = [
         each.dtype.itemsize * math.prod(size or 0 for size in each.shape)

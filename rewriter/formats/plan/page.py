@@ -1,6 +1,6 @@
 """One self-contained HTML page that shows a program before and after compiling. It has no script."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rewriter.formats.plan.dataflow import graph
 from rewriter.formats.plan.drawing import draw, escape
@@ -38,9 +38,15 @@ Rows = Sequence[Sequence[str]]
 
 
 def page(
-    source: Program, result: Program, parameter_name: str, costs: Rows, backends: str, rules: Rows, summary: str
+    source: Program,
+    result: Program,
+    parameter_name: str,
+    costs: Rows,
+    notes: Mapping[str, str],
+    rules: Rows,
+    summary: str,
 ) -> str:
-    """`costs` is a table with its heading first, and `rules` has a name and a count in each row."""
+    """`costs` is a table with its heading first, `notes` are texts by heading, and `rules` has names and counts."""
 
     def panel(heading: str, content: str) -> str:
         return f'<section><h2>{heading}</h2><div class="panel">{content}</div></section>'
@@ -50,6 +56,7 @@ def page(
         return panel(heading, draw(steps, heading) if steps else f"Too large to draw: the limit is {MAX_STEPS} steps.")
 
     counts = "".join(f"\n<li><span>{escape(name)}</span> {escape(count)}</li>" for name, count in rules)
+    texts = "\n".join(f"<h2>{head.capitalize()}</h2>\n<pre>{escape(text)}</pre>" for head, text in notes.items())
     key = " ".join(f'<span class="{place}">{label}</span>' for place, label in _KEY.items())
     return f"""<!DOCTYPE html>
 <html lang="en">
@@ -62,8 +69,7 @@ def page(
 <code>{escape(str(source.type_signature))}</code>
 <h2>Costs</h2>
 {_table(costs)}
-<h2>Back ends</h2>
-<pre>{escape(backends)}</pre>
+{texts}
 <p class="key">{key} Round boxes are arguments and results. Point at a box for its full type.</p>
 <div class="pair">{dataflow("Before", source)}{dataflow("After", result)}</div>
 <h2>Rules that fired</h2>

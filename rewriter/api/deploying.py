@@ -1,0 +1,72 @@
+"""Running across real sites, on Flower."""
+
+import contextlib
+import functools
+import math
+import numbers
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from rewriter import extras
+from rewriter.deployment.site_settings import Data, by_name
+from rewriter.deployment.sites import Sites
+from rewriter.runtime import settings
+
+if TYPE_CHECKING:
+    from flwr.clientapp import ClientApp
+    from flwr.serverapp import Grid
+
+
+@contextlib.contextmanager
+def flower_runtime(
+    grid: "Grid",
+    *,
+    min_sites: int | None = None,
+    wait_for: int | None = None,
+    timeout: float = 600,
+    max_reply_bytes: int = 2**30,
+) -> Iterator[Sites]:
+    """Runs this thread's calls in a `with` block across the sites of a ServerApp's grid, and gives those sites.
+
+    Pass `sites.data()` for a client argument. A result at the clients stays there, and comes back as a handle.
+
+    min_sites        a call goes on if this many answer its first exchange; by default it needs every site
+    wait_for         how many sites must be connected before the block starts; by default `min_sites`, or one
+    timeout          the seconds to wait for them, and for the replies of each exchange
+    max_reply_bytes  a larger reply is refused, as that site's fault
+    """
+    extras.require("flwr", "flower_runtime")
+    from flwr.serverapp import Grid
+
+    from rewriter.deployment import calling
+    from rewriter.deployment.flower.grid import GridTransport
+
+    if not isinstance(grid, Grid):
+        raise TypeError(f"grid is what Flower passes to a ServerApp's main function, not {grid!r:.200}")
+    counts = {"min_sites": min_sites, "wait_for": wait_for}
+    for name, value in (
+        {k: v for k, v in counts.items() if v is not None} | {"max_reply_bytes": max_reply_bytes}
+    ).items():
+        if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+            raise ValueError(f"{name} is a whole number from 1, not {value!r}")
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < math.inf:
+        raise ValueError(f"timeout is a number of seconds above 0, not {timeout!r}")
+    sites = Sites(GridTransport(grid), min_sites, float(timeout), max_reply_bytes)
+    sites._wait_for(wait_for or min_sites or 1)
+    with settings.using(deployment=functools.partial(calling.run, sites)):
+        yield sites
+
+
+def flower_client_app(data: Data | Mapping[str, Data] | None = None) -> "ClientApp":
+    """The ClientApp for an app bundle. It runs the sections that `flower_runtime` sends, under the site's settings.
+
+    `data` serves a site whose settings name none: a table's path, a function of no argument, or a dict of them by name.
+    """
+    extras.require("flwr", "flower_client_app")
+    from rewriter.deployment.flower.client_app import client_app
+
+    for each in by_name(data).values():
+        if not (callable(each) or isinstance(each, str | os.PathLike)):
+            raise TypeError(f"data is a table's path, a function of no argument or a dict of them, not {each!r:.200}")
+    return client_app(by_name(data))

@@ -1,0 +1,49 @@
+"""What stands at the server for a value whose members stay at the sites."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from rewriter.deployment.protocol import Source
+from rewriter.language.types import Type
+
+
+class Member(NamedTuple):
+    """One site's member: the name of its data or of a result that it holds, or else a value from the server."""
+
+    source: Source
+    name: str = ""
+    value: Any = None
+    type_: Type | None = None
+
+
+class AtSites:
+    """A client argument or result under `flower_runtime`. The server can pass it to a call, and cannot read it."""
+
+    def __init__(
+        self, members: Mapping[int, Member], otherwise: Member | None = None, among: Iterable[int] | None = None
+    ) -> None:
+        self._members, self._otherwise = dict(members), otherwise
+        self._among = None if among is None else frozenset(among)
+        _alive.add(self)
+
+    def updated(self, newer: "AtSites") -> "AtSites":
+        """The members of `newer` where it has one, and these elsewhere, as at a site that missed a round."""
+        if not isinstance(newer, AtSites):
+            raise TypeError(f"updated takes another value that is held at the sites, not {newer!r:.200}")
+        return AtSites(self._members | newer._members, newer._otherwise or self._otherwise, self._among)
+
+    def _member(self, site: int) -> Member | None:
+        return self._members.get(site, self._otherwise)
+
+    def __repr__(self) -> str:
+        return "<a value that stays at the sites, for calls under flower_runtime>"
+
+
+_alive: weakref.WeakSet[AtSites] = weakref.WeakSet()
+
+
+def still_held(site: int) -> list[str]:
+    """The results that a site must keep. It drops the others."""
+    members = (value._member(site) for value in list(_alive))
+    return sorted({member.name for member in members if member and member.source is Source.HELD})

@@ -1,0 +1,199 @@
+"""One call of a computation across the sites: its arguments, its exchanges, and what is done about faults."""
+
+import functools
+import secrets
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rewriter.compiler.pieces import Path
+from rewriter.deployment import masks
+from rewriter.deployment.at_sites import AtSites, Member, still_held
+from rewriter.deployment.protocol import Header, Message, Source, label, result_name
+from rewriter.deployment.rings import MIN_SITES, Ring
+from rewriter.deployment.server import Server
+from rewriter.deployment.sites import Report, SiteError, Sites, listing
+from rewriter.deployment.splitting import Split, differs_by_site
+from rewriter.deployment.values import from_bytes, to_bytes
+from rewriter.language.containers import pack
+from rewriter.language.types import FederatedType, StructType, Type
+from rewriter.language.values import flatten
+from rewriter.ops import Array
+from rewriter.runtime import Executable, Shards
+from rewriter.runtime.arguments import at_call_site, bind, caller, checked_count
+from rewriter.runtime.cohort import ClientArgument
+from rewriter.runtime.conversion import Mismatch, from_python, to_python, wrong
+
+_splits: weakref.WeakKeyDictionary[Executable, Split] = weakref.WeakKeyDictionary()
+# A site keeps what one call needs between its exchanges, so calls take turns.
+_turn = threading.RLock()
+
+
+@dataclass(frozen=True)
+class _Argument:
+    """A client argument, as it was given."""
+
+    value: Any
+    type_: Type
+    name: str
+
+
+class _Reply(NamedTuple):
+    plain: tuple[Any, ...]
+    keys: tuple[Array, ...]
+    masked: list[Array]
+    public_key: bytes
+
+
+def run(
+    sites: Sites, executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any], *, num_clients: int | None
+) -> Any:
+    """Stands in for `Executable.run`. A call whose clients are all at hand, or that has none, runs here."""
+    program, signature = executable.program, executable.program.type_signature
+    if not signature.has_placement:
+        return executable.run(args, kwargs, num_clients=num_clients)
+    try:
+        bound = bind(signature.parameter, program.parameter_name, args, kwargs, _Argument)
+        given = [each for each in flatten(bound) if isinstance(each, _Argument)]
+        if any(isinstance(each.value, AtSites) for each in given) or (not given and num_clients is None):
+            if executable not in _splits:
+                _splits[executable] = Split(program)
+            if _splits[executable].steps:
+                with _turn:
+                    call = _Call(sites, _splits[executable], bound, checked_count(num_clients))
+                    return call.result(signature.result)
+            bound, num_clients = _unwrapped(bound, nobody=True), None
+    except Mismatch as mismatch:
+        raise at_call_site(mismatch, program) from None
+    # Binding may have used up a generator, so it is the bound values that go on.
+    bound = _unwrapped(bound)
+    spread = () if signature.parameter is None else bound if isinstance(signature.parameter, StructType) else [bound]
+    return executable.run(spread, {}, num_clients=num_clients)
+
+
+def _unwrapped(bound: Any, nobody: bool = False) -> Any:
+    if isinstance(bound, _Argument):
+        return [] if nobody else bound.value
+    return tuple(_unwrapped(part, nobody) for part in bound) if isinstance(bound, tuple) else bound
+
+
+class _Call:
+    def __init__(self, sites: Sites, split: Split, bound: Any, num_clients: int | None) -> None:
+        assert split.site_program is not None
+        self.sites, self.split, self.program = sites, split, split.site_program
+        self.id, self.server = secrets.token_hex(16), Server(split, bound)
+        self.report = sites.last_call = Report()
+        connected = sites._connected()
+        given = {name: functools.reduce(tuple.__getitem__, path, bound) for path, name in split.arguments.items()}
+        self.arguments = {name: self._at_sites(argument) for name, argument in given.items()}
+        values = self.arguments.values()
+        invited = [site for site in sites._names if all(x._among is None or site in x._among for x in values)]
+        if num_clients not in (None, len(invited)):
+            raise ValueError(f"num_clients is {num_clients}, but there are {len(invited)} sites")
+        self.needed = sites.min_sites or max(len(invited), 1)
+        self.is_secure = any(exchange.is_secure for exchange in self.program.exchanges)
+        self.taking_part = invited
+        absent = {site: "is not connected" for site in invited if site not in connected}
+        for name, value in self.arguments.items():
+            absent = {site: f"holds no value for {name}" for site in invited if not value._member(site)} | absent
+        self._go_on_without(absent)
+        self.public_keys: list[str] = []
+        for number in range(len(split.steps)):
+            self._exchange(number)
+        self.report.answered = [sites._names[site] for site in self.taking_part]
+        if self.report.missing:
+            message = f"the result is that of {len(self.taking_part)} of {len(invited)} sites:"
+            warnings.warn(message + listing(self.report.missing), RuntimeWarning, stacklevel=caller()[1])
+
+    def _at_sites(self, argument: _Argument) -> AtSites:
+        """With the members that the server gives already checked, and as bytes."""
+        value, type_ = argument.value, argument.type_
+        if not isinstance(value, AtSites):
+            if isinstance(value, Shards):
+                raise Mismatch(wrong(type_, value, "shards cannot be sent to sites").problem, argument=argument.name)
+            items = list(ClientArgument.of(value, type_, argument.name).items())
+            if len(items) != len(self.sites._names):
+                problem = f"it has {len(items)} members, but there are {len(self.sites._names)} sites"
+                raise Mismatch(problem, argument=argument.name)
+            value = AtSites({site: Member(Source.GIVEN, value=item) for site, item in zip(self.sites._names, items)})
+
+        def checked(member: Member) -> Member:
+            if member.type_ is not None and not type_.parts[0].is_assignable_from(member.type_):
+                raise Mismatch(f"wanted {type_}, but the sites hold {member.type_}")
+            if member.source is not Source.GIVEN:
+                return member
+            return member._replace(value=to_bytes(from_python(member.value, type_.parts[0])))
+
+        try:
+            members = {site: checked(member) for site, member in value._members.items()}
+            return AtSites(members, value._otherwise and checked(value._otherwise), value._among)
+        except Mismatch as mismatch:
+            mismatch.argument = argument.name
+            raise
+
+    def _go_on_without(self, faults: Mapping[int, str]) -> None:
+        self.report.missing |= {self.sites._names[site]: fault for site, fault in faults.items()}
+        self.taking_part = [site for site in self.taking_part if site not in faults]
+        count, missing = len(self.taking_part), self.report.missing
+        if self.is_secure and count < MIN_SITES:
+            raise SiteError(f"a secure sum needs {MIN_SITES} sites or more, and this one has {count}", missing)
+        if count < self.needed:
+            rule = f"min_sites is {self.needed}" if self.sites.min_sites else "with no min_sites it needs them all"
+            raise SiteError(f"the call has {count} of {count + len(missing)} sites, and {rule}", missing)
+
+    def _exchange(self, number: int) -> None:
+        step, server, names = self.split.steps[number], self.server, self.sites._names
+        rings = [ring for call in step.secure_sums for ring in server.rings(call, len(self.taking_part))]
+        received = to_bytes(tuple(map(server.value, step.received)))
+        requests = {site: self._request(number, site) | {"received": received} for site in self.taking_part}
+        replies, faults = self.sites._ask(self.program, requests, functools.partial(self._read, number, rings))
+        if number and faults:
+            self.report.missing |= {names[site]: fault for site, fault in faults.items()}
+            problem = f"the call failed in exchange {number + 1}, as it cannot go on without a site of the first"
+            raise SiteError(problem, self.report.missing)
+        self._go_on_without(faults)
+        for index, call in enumerate(step.aggregates):
+            server.aggregate(call, {names[site]: reply.plain[index] for site, reply in replies.items()})
+        for index, call in enumerate(step.selects):
+            server.take_keys(call, {names[site]: reply.keys[index] for site, reply in replies.items()})
+        server.unmask(step.secure_sums, rings, [reply.masked for reply in replies.values()])
+        self.public_keys = [reply.public_key.hex() for reply in replies.values() if reply.public_key]
+
+    def _request(self, number: int, site: int) -> Message:
+        read = self.program.exchanges[number].inputs.arguments.names
+        members = {name: x for name, value in self.arguments.items() if name in read and (x := value._member(site))}
+        sources = {name: (member.source, member.name) for name, member in members.items()}
+        header = Header(self.id, number, self.program.digest, sources, still_held(site), self.public_keys)
+        selected = [self.server.selected(call, self.sites._names[site]) for call in self.split.steps[number].selected]
+        given = {f"given {name}": member.value for name, member in members.items() if member.source is Source.GIVEN}
+        return {"header": header.to_bytes(), "selected": to_bytes(selected), **given}
+
+    def _read(self, number: int, rings: list[Ring], reply: Message) -> _Reply:
+        if reply.get("answers") != label(self.id, number):
+            raise ValueError("a reply to another request")
+        wanted = self.program.exchanges[number].in_the_clear
+        plain, keys = from_bytes(reply.get("clear", b""), wanted, self.sites.max_reply_bytes)
+        public_key = b""
+        if self.program.offers_key(number):
+            masks.check_public_key(public_key := reply.get("key", b""))
+        return _Reply(plain, keys, list(_masked(reply.get("masked", b""), rings)), public_key)
+
+    def result(self, type_: Type, path: Path = ()) -> Any:
+        if isinstance(type_, StructType) and type_.has_placement:
+            return pack(type_, [self.result(part, (*path, index)) for index, part in enumerate(type_)])
+        member = type_.member if isinstance(type_, FederatedType) else type_
+        if not differs_by_site(type_):
+            return to_python(self.server.value(self.split.result(path)), member)
+        held = Member(Source.HELD, result_name(self.id, self.split.results.index(path)), type_=member)
+        return AtSites(dict.fromkeys(self.taking_part, held))
+
+
+def _masked(content: bytes, rings: list[Ring]) -> Iterator[Array]:
+    if len(content) != (wanted := sum(ring.size for ring in rings)):
+        raise ValueError(f"{len(content):,} masked bytes where {wanted:,} are wanted")
+    start = 0
+    for ring in rings:
+        yield ring.from_bytes(content[start : (start := start + ring.size)])

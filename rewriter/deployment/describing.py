@@ -1,0 +1,119 @@
+"""What each party reads, receives and sends, in words and bytes. It is read off the sections that a site runs."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rewriter.deployment.origins import Origin, made_from, trace
+from rewriter.deployment.rings import MIN_SITES, Ring
+from rewriter.deployment.site_program import Exchange, Outputs, SiteProgram
+from rewriter.formats.plan.dataflow import Traffic, size_of
+from rewriter.language.terms import Literal, field
+from rewriter.language.types import StructType, TensorType, Type, leaves
+from rewriter.language.values import flatten
+
+_KEY_BYTES = 32
+
+
+def describe_site(program: SiteProgram) -> str:
+    lines = [f"digest {program.digest}"]
+    for number, (exchange, origins) in enumerate(zip(program.exchanges, trace(program))):
+        lines += [f"exchange {number + 1}", *(f"  {line}" for line in _at_site(program, number, exchange, origins))]
+    down, up = traffic(program)
+    lines.append(f"in all, bytes received: {down}; bytes sent: {up}")
+    lines.append(f"the program itself, sent once: {_bytes(Traffic(len(program.content)))}")
+    # A field's name is the server's text, and must not steer the operator's terminal.
+    return "\n".join(line if line.isprintable() else ascii(line) for line in lines)
+
+
+def describe_server(program: SiteProgram) -> str:
+    lines = []
+    for number, exchange in enumerate(program.exchanges):
+        seen = []
+        if down := _leaves(exchange.inputs.received, exchange.inputs.selected):
+            seen.append(f"sends each site {_listed(down)}")
+        if plain := _leaves(exchange.outputs.plain):
+            seen.append(f"sees each site's own {_listed(plain)}")
+        if keys := _leaves(exchange.outputs.keys):
+            seen.append(f"sees the keys that each site selects, {_listed(keys)}")
+        if exchange.is_secure:
+            seen.append(f"sees only the sum over all sites of {_listed([ring.type_ for ring, _ in _rings(exchange)])}")
+        if program.offers_key(number):
+            seen.append("collects the sites' public keys")
+        lines += [f"exchange {number + 1}", *(f"  {line}" for line in seen or ["sees only that each site is done"])]
+    return "\n".join(lines)
+
+
+def traffic(program: SiteProgram) -> tuple[Traffic, Traffic]:
+    """The bytes down to each site and up from it in one call, with a secure sum at its fewest sites."""
+    down, up = [], []
+    for exchange in program.exchanges:
+        down += [size_of(exchange.inputs.received), size_of(exchange.inputs.selected)]
+        up += [size_of(exchange.in_the_clear), *(Traffic(ring.size) for ring, _ in _rings(exchange))]
+        if exchange.is_secure:
+            down.append(Traffic(MIN_SITES * _KEY_BYTES))
+            up.append(Traffic(_KEY_BYTES))
+    return _total(down), _total(up)
+
+
+def _at_site(program: SiteProgram, number: int, exchange: Exchange, origins: Outputs[Any]) -> Iterator[str]:
+    inputs, outputs = exchange.inputs, exchange.outputs
+    for name, type_ in inputs.arguments.items():
+        yield f"reads {name}: {type_}"
+    if down := _leaves(inputs.received, inputs.selected):
+        yield f"receives {_listed(down)}"
+    for verb, types, each in (
+        ("sends in the clear", outputs.plain, origins.plain),
+        ("sends in the clear the keys that it selects,", outputs.keys, origins.keys),
+    ):
+        alike: dict[str, list[Type]] = {}
+        for type_, origin in zip(leaves(types), flatten(each)):
+            alike.setdefault(_words(origin), []).append(type_)
+        yield from (f"{verb} {_listed(group)}: {words}" for words, group in alike.items())
+    for (ring, bound), (_, pair) in zip(_rings(exchange), origins.summands()):
+        size = f"{_bytes(Traffic(ring.size))}{_holds_for(ring)}"
+        yield f"sends masked, for a sum with {bound}, {ring.type_} ({size}): {_words(pair[0])}"
+    if program.offers_key(number):
+        yield f"sends a new public key ({_KEY_BYTES} bytes)"
+    if results := _leaves(outputs.results):
+        yield f"keeps for later calls {_listed(results)}"
+
+
+def _rings(exchange: Exchange) -> Iterator[tuple[Ring, str]]:
+    """Each secure sum's ring at its fewest sites, and its bound in words. One that the call gives is taken as large."""
+    body = exchange.section.function.result
+    for position, kind in enumerate(Outputs._fields):
+        for index, pair in enumerate(exchange.outputs[position]):
+            if (kind, pair) in exchange.outputs.summands():
+                type_, bound = pair.parts[0], field(field(field(body, position), index), 1)
+                assert isinstance(type_, TensorType)
+                if isinstance(bound, Literal) and bound.value >= (kind == "modulus"):
+                    yield Ring(kind, bound.value, type_, MIN_SITES), f"{kind} {bound.value}"
+                else:
+                    yield Ring(kind, 256**type_.dtype.itemsize, type_, MIN_SITES), f"the call's {kind}"
+
+
+def _holds_for(ring: Ring) -> str:
+    most = (ring.modulus - 1) // ring.highest if ring.kind != "modulus" and ring.highest else math.inf
+    return f" with up to {most:,} sites" if most < 10**6 else ""
+
+
+def _words(origin: Origin) -> str:
+    return f"{origin.copy_of} itself, unchanged" if origin.copy_of else made_from(origin)
+
+
+def _leaves(*types: Type) -> list[Type]:
+    return leaves(StructType(types))
+
+
+def _listed(types: list[Type]) -> str:
+    return f"{', '.join(map(str, types))} ({_bytes(size_of(StructType(types)))})"
+
+
+def _bytes(size: Traffic) -> str:
+    known = f"{size.bytes:,} byte{'s' * (size.bytes != 1)}"
+    return known if not size.unsized else f"{known} and more, of any size" if size.bytes else "of any size"
+
+
+def _total(sizes: Iterable[Traffic]) -> Traffic:
+    return Traffic(*map(sum, zip(*((size.bytes, size.unsized) for size in sizes))))

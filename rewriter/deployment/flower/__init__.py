@@ -1,0 +1,1 @@
+"""What ties a deployment to Flower. Nothing else imports it."""

@@ -1,0 +1,84 @@
+"""Which of a site's arguments each value that it sends may depend on. The answer can be too wide, never too narrow."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rewriter.deployment.site_program import Inputs, Outputs, SiteProgram
+from rewriter.language.terms import Call, Lambda, Reference, Section, Selection, Struct, Term
+from rewriter.language.traversal import postorder
+from rewriter.language.types import StructType, Type
+from rewriter.language.values import flatten
+
+_RANDOM = "the site's random key"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Of a tensor or a sequence. A struct has a tuple of them."""
+
+    sources: frozenset[str] = frozenset()
+    copy_of: str = ""
+
+
+def trace(program: SiteProgram) -> Iterator[Outputs[Any]]:
+    """The origins of each exchange's outputs."""
+    kept: Any = ()
+    for exchange in program.exchanges:
+        types = exchange.inputs
+        inputs = Inputs(
+            arguments=tuple(_named(str(name), type_) for name, type_ in types.arguments.items()),
+            position=Origin(frozenset([_RANDOM])),
+            kept=kept,
+            received=_spread(Origin(), types.received),
+            selected=_spread(Origin(), types.selected),
+        )
+        outputs = Outputs(*_of_call(exchange.section.function, tuple(inputs), is_outermost=True))
+        kept = outputs.kept
+        yield outputs
+
+
+def made_from(origin: Origin) -> str:
+    return f"computed from {', '.join(sorted(origin.sources)) or 'nothing of the site'}"
+
+
+def _named(name: str, type_: Type) -> Any:
+    if isinstance(type_, StructType):
+        return tuple(_named(f"{name}.{field or i}", part) for i, (field, part) in enumerate(type_.items()))
+    return Origin(frozenset([name]), name)
+
+
+def _spread(origin: Origin, type_: Type) -> Any:
+    return tuple(_spread(origin, part) for part in type_) if isinstance(type_, StructType) else origin
+
+
+def _of_call(function: Lambda, argument: Any, is_outermost: bool) -> Any:
+    """A loop, a branch or a call within a section mixes all that goes into it, so names bound there can be ignored."""
+    origins: dict[Term, Any] = {}
+    order = postorder([function.result], lambda term: () if isinstance(term, Section) else term.children)
+    for term in order:
+        children = [origins[child] for child in term.children] if not isinstance(term, Section) else []
+        match term:
+            case Reference() if (term.name, term.type_signature) == (function.parameter_name, function.parameter_type):
+                origins[term] = argument
+            case Reference() if term.name == function.parameter_name:
+                origins[term] = _mixed([argument], term) if _is_wider(term, function) else _mixed([], term)
+            case Struct():
+                origins[term] = tuple(children)
+            case Selection():
+                origins[term] = children[0][term.index] if isinstance(children[0], tuple) else children[0]
+            case Call(function=Section() as section) if is_outermost and term.argument is not None:
+                origins[term] = _of_call(section.function, children[1], is_outermost=False)
+            case _:
+                origins[term] = _mixed(children, term)
+    return origins[function.result]
+
+
+def _is_wider(reference: Reference, function: Lambda) -> bool:
+    """A parameter may be used at any type that accepts its own."""
+    return function.parameter_type is not None and reference.type_signature.is_assignable_from(function.parameter_type)
+
+
+def _mixed(origins: list[Any], term: Term) -> Any:
+    sources = frozenset[str]().union(*(origin.sources for origin in flatten(tuple(origins))))
+    return _spread(Origin(sources), term.type_signature)

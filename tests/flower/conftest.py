@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("flwr", reason="needs the flower extra")
