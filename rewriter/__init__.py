@@ -7,6 +7,7 @@ from rewriter.api.computation import Computation, interpret
 from rewriter.api.data import clients_from_table
 from rewriter.api.decorators import federated_computation, local_computation
 from rewriter.api.deploying import flower_client_app, flower_runtime
+from rewriter.api.devices import to_device
 from rewriter.api.distributing import dask_runtime
 from rewriter.api.explaining import explain
 from rewriter.api.exporting import export_onnx
@@ -154,6 +155,7 @@ __all__ = [
     "sequence_sum",
     "split_among_clients",
     "stop_gradient",
+    "to_device",
     "to_type",
     "value_and_grad",
     "vmap",

@@ -4,7 +4,9 @@ A batch of tensors is an array with the lanes on axis 0; if their shapes differ,
 A batch of length 1 serves for every lane, so that shared values are never copied.
 """
 
+import abc
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -54,6 +56,27 @@ class Total:
     value: Array
 
 
+class Resident(np.lib.mixins.NDArrayOperatorsMixin, abc.ABC):
+    """An array that is kept on a device. `np.asarray` fetches a copy."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @abc.abstractmethod
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array: ...
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
 def is_ragged(batch: Batch) -> bool:
     return type(batch) is np.ndarray and batch.dtype.hasobject
 
@@ -73,6 +96,8 @@ def spread(batch: Batch, count: int) -> Batch:
 
 def tensors(batch: Array, count: int) -> list[Array]:
     """Each lane's tensor."""
+    if isinstance(batch, Resident):
+        return tensors(np.asarray(batch), count)
     if len(batch) < count:
         return tensors(batch, 1) * count
     return list(batch) if batch.ndim > 1 or batch.dtype.hasobject else [batch[i, ...] for i in range(count)]

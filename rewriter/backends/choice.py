@@ -8,9 +8,10 @@ from rewriter import locks
 from rewriter.backends.interface import Backend, Declined, Price
 from rewriter.backends.llvm.backend import Llvm
 from rewriter.backends.numpy.backend import NumPy
+from rewriter.backends.torch.backend import Torch
 from rewriter.graph.routines import Routine
 
-BACKENDS: tuple[type[Backend], ...] = (Llvm,)
+BACKENDS: tuple[type[Backend], ...] = (Llvm, Torch)
 
 # By a back end's name: True to have it wherever it can run, False for never, and None to go by price.
 Wishes: TypeAlias = Mapping[str, bool | None]
@@ -19,12 +20,13 @@ Wishes: TypeAlias = Mapping[str, bool | None]
 class Choice:
     """The back ends for one routine. `numpy` runs anything."""
 
-    def __init__(self, routine: Routine, summed: Sequence[bool]) -> None:
+    def __init__(self, routine: Routine, summed: Sequence[bool], among: Sequence[type[Backend]] = BACKENDS) -> None:
         self.numpy = NumPy(routine, summed)
-        self._all = [*(backend(routine, summed) for backend in BACKENDS), self.numpy]
+        self._all = [*(backend(routine, summed) for backend in among), self.numpy]
         self._prices: dict[Backend, Price] = {}
         self._reasons: dict[Backend, str] = {}
         self._able: dict[Backend, bool] = {}
+        self._variants: dict[tuple[str | None, bool], Backend] = {}
         for backend in self._all:
             try:
                 self._prices[backend] = backend.price()
@@ -40,7 +42,18 @@ class Choice:
     def choose(self, work: float, wishes: Wishes) -> Backend:
         wanted = [backend for backend in self._all if wishes.get(backend.name)]
         cheapest = sorted(self._priced(wishes), key=lambda backend: self._prices[backend].of(work))
-        return next(filter(self._is_able, [*wanted, *cheapest]))
+        chosen = next(filter(self._is_able, [*wanted, *cheapest]))
+        return self._torch(None, native=False) if isinstance(chosen, Torch) and wishes.get("llvm") is False else chosen
+
+    def on_device(self, device: str) -> Backend:
+        """No price decides this one: a setting has asked for it."""
+        return self._torch(device, native=False)
+
+    def _torch(self, device: str | None, native: bool) -> Backend:
+        backend = self._variants.setdefault(
+            (device, native), Torch(self.numpy.routine, self.numpy.summed, device, native)
+        )
+        return next(filter(self._is_able, [backend, self.numpy]))
 
     def explain(self, work: int, wishes: Wishes) -> list[str]:
         """Which runs clients of this much work each, and why no other does."""

@@ -1,6 +1,7 @@
 """What the runtime asks of a back end: whether it can run some client work, at what price, and to run it."""
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
@@ -31,6 +32,8 @@ class Backend(abc.ABC):
 
     name: ClassVar[str]
     leaves: Sequence[str] = ()
+    # Whether it takes one client after another, so that its memory does not grow with a block.
+    is_serial = False
 
     def __init__(self, routine: Routine, summed: Sequence[bool]) -> None:
         self.routine, self.summed = routine, summed
@@ -42,6 +45,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def prepare(self) -> None:
         """Called once, if it is chosen. Raises `Declined` where it cannot run the routine."""
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Held by the thread that hands out blocks, for as long as any of them runs."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def run(self, count: int, inputs: Sequence[Batch]) -> list[Batch] | None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rewriter.graph.contractions import made_by
 from rewriter.graph.nodes import Node, shape_of
 from rewriter.graph.routines import Routine, Step, reads
 from rewriter.language.types import SequenceType, TensorType, Type
@@ -15,26 +16,43 @@ _SEVERAL = 8
 BLOCK_BYTES = 4 << 20
 # A turn on this many elements outweighs its own overhead. To get there, a block may be so many times as large.
 _ELEMENTS_PER_TURN, _MOST_OVERSIZE = 16_384, 32
+# A block's sums cost a pass of their own. From this many bytes, a block takes enough clients to outweigh that.
+_LARGE_SUM, _ARITHMETIC_PER_BLOCK = 1 << 16, 400_000_000
 # What an unknown dimension is taken to be before there is data.
 TYPICAL_SIZE = 32
 
 
 class Cost(NamedTuple):
-    """The most bytes in use at once; the elements read or computed; the scalar operations; and the turns of loops."""
+    """The most bytes in use at once; the elements read or computed; the scalar operations; and the turns of loops.
+
+    For clients' work: the bytes of the matrices that all multiply by, of the results that are summed, and of the rest.
+    """
 
     memory: int
     work: int
     arithmetic: int = 0
     turns: int = 0
+    shared: int = 0
+    summed: int = 0
+    kept: int = 0
 
     def share(self, held: Any = 0) -> Any:
         """How much of `BLOCK_BYTES` a lane counts for, if its inputs take `held` bytes. That may be an array of lanes'.
 
         A turn of a loop takes some time whatever the number of lanes. So where turns are small beside the memory, as
-        in a long loop that keeps a history, a block may outgrow the cache until each turn has enough to do.
+        in a long loop that keeps a history, a block may outgrow the cache until each turn has enough to do. So may one
+        whose shared matrices are too large for the cache in any case, as it reads them once for all its lanes.
         """
         memory, lanes = np.maximum(float(self.memory), held), _ELEMENTS_PER_TURN * self.turns / (self.work + 1)
-        return np.clip(BLOCK_BYTES / max(lanes, 1), memory / _MOST_OVERSIZE, memory) if lanes > 1 else memory
+        share = np.clip(BLOCK_BYTES / max(lanes, 1), memory / _MOST_OVERSIZE, memory) if lanes > 1 else memory
+        return share / max(1, self.shared / 2 / BLOCK_BYTES)
+
+    def queued_share(self, held: Any = 0) -> Any:
+        """The same where lanes take turns, and add to one sum. That pays where the sum is large and the work small."""
+        if self.summed < _LARGE_SUM:
+            return self.share(held)
+        wanted = np.maximum(BLOCK_BYTES * self.arithmetic / _ARITHMETIC_PER_BLOCK, held + self.kept)
+        return np.minimum(wanted, self.share(held))
 
 
 def estimate(routine: Routine, unknown: int) -> Cost:
@@ -88,3 +106,18 @@ def _repeats(step: Step, unknown: int) -> int:
     if step.node.kind == "scan":
         return shape_of(step.node.inputs[-1])[0] or unknown
     return 1 if step.node.kind in ("cond", "defer") else _SEVERAL
+
+
+def has_windows(routine: Routine) -> bool:
+    """Whether it convolves or pools, which only a library does well."""
+    return any(node.kind == "operation" and "stride" in node.detail.op.attributes for node in routine.nodes())
+
+
+def shared_matrices(routine: Routine) -> int:
+    """The bytes of the constants and captures that the routine multiplies by."""
+    products = [node for node in routine.nodes() if node.kind == "operation" and node.detail.op.uses_blas]
+    outside = set(routine.captures)
+    shared = {x for node in products for x in node.inputs if x in outside or x.constant is not None}
+    # A matrix and its transpose are one.
+    distinct = {x.node.inputs[0] if x.node and made_by(x) == "transpose" else x for x in shared}
+    return sum(size_in_bytes(x.type_, TYPICAL_SIZE) for x in distinct)

@@ -22,6 +22,7 @@ A value is one tensor or one sequence. A body is a function whose results may al
 A sink brings the clients' values to the server:
 
     reduction   zero, item                                  the items combined by one operation
+    product     zero, two factors                           the sum of the factors' products
     secure      bound, item                                 the items' exact sum
     fold        zero, item            accumulate, merge     state
     gather      item                                        the list of the clients' items
@@ -36,7 +37,7 @@ from typing import Any
 from rewriter.language.types import TensorType, Type, leaves
 from rewriter.ops import Array
 
-SINKS = frozenset({"reduction", "secure", "fold", "gather"})
+SINKS = frozenset({"reduction", "product", "secure", "fold", "gather"})
 
 
 class Body:

@@ -5,8 +5,8 @@ body might not need it and it can fail, it is deferred: it runs when first neede
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rewriter.graph.nodes import Body, Node, Value
@@ -33,6 +33,14 @@ class Routine:
     def nested(self) -> list["Routine"]:
         """This routine and all that it calls, innermost first."""
         return postorder([self], lambda routine: (inner for step in routine.steps for inner in step.routines))
+
+    def rewritten(self, steps_of: Callable[["Routine"], list[Step]]) -> "Routine":
+        """With other steps in each routine, which compute the same results from the same inputs."""
+        done: dict[Routine, Routine] = {}
+        for each in self.nested():
+            steps = [Step(node, [done[inner] for inner in routines]) for node, routines in each.steps]
+            done[each] = replace(each, steps=steps_of(replace(each, steps=steps)))
+        return done[self]
 
     def nodes(self) -> list[Node]:
         """The node of each step, those of inner routines included."""

@@ -108,12 +108,20 @@ def _multiplied(
     return factors[0]
 
 
-def _einsum_batched(*operands: Array, subscripts: str) -> Any:
-    output = _parse(subscripts)[1]
+def contracted(*operands: Array, subscripts: str) -> Array:
+    """The batched form, but for the signs of zeros. That of one operand may be a view."""
+    inputs, output = _parse(subscripts)
+    if len(inputs) == 2 and output[:1] not in inputs[0]:
+        # The first factor gives the rows, so this way round the result is laid out as it is wanted.
+        operands, subscripts = operands[::-1], f"{inputs[1]},{inputs[0]}->{output}"
     product = _multiplied(subscripts, tuple([x.shape[1:] for x in operands]), operands, _product)
-    result = _arranged(*_alone(*product, output), *output)
+    return _arranged(*_alone(*product, output), *output)
+
+
+def _einsum_batched(*operands: Array, subscripts: str) -> Any:
+    result = contracted(*operands, subscripts=subscripts)
     # Whether a zero came of a sum, which starts from +0.0, or of a bare product, must not show.
-    return result + 0 if result.dtype.kind == "f" else result
+    return result + 0 if result.dtype.kind == "f" else result.copy()
 
 
 def _einsum(*operands: Array, subscripts: str) -> Any:
@@ -207,6 +215,7 @@ define(
     tolerance=Tolerance.REORDERED,
     derivative=_einsum_derivative,
     export=_export_einsum,
+    fresh=True,
     llvm="einsum",
     uses_blas=True,
     cost=_einsum_cost,

@@ -88,6 +88,7 @@ define(
     can_fail=True,
     derivative=lambda b, g, y, x, indices, axis: [b.scatter_add(b.zeros_like(x), indices, g, axis=axis)],
     export=_export_take,
+    fresh=True,
     llvm="take",
     mapped=mapping.indexing,
 )
@@ -142,7 +143,7 @@ def _define_scatter(
         write(result.reshape(-1), offsets.ravel(), np.broadcast_to(lift(updates, offsets.ndim), offsets.shape).ravel())
         return result
 
-    define(name, infer, for_one(batched), batched, can_fail=True, **facts)
+    define(name, infer, for_one(batched), batched, can_fail=True, fresh=True, **facts)
 
 
 def _scatter_add_derivative(

@@ -76,6 +76,7 @@ define(
     elementwise=True,
     derivative=lambda b, g, y, c, p, q: unbroadcast(b, (None, b.where(c, g, 0), b.where(c, 0, g)), (c, p, q)),
     export=_export_where,
+    fresh=True,
     llvm=lambda condition, p, q: condition.choose(p, q),
 )
 

@@ -13,10 +13,10 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 
 
-def _threefry(key_high: Any, key_low: Any, counters: Any) -> Any:
-    """Works on arrays and on symbols alike. The first word of a pair is the high half of a uint64."""
+def threefry(key_high: Any, key_low: Any, counters: Any, cast: Any = lambda x, dtype: x.astype(dtype)) -> Any:
+    """Works on arrays, symbols and vectors alike. The first word of a pair is the high half of a uint64."""
     keys = (key_high, key_low, key_high ^ key_low ^ _PARITY)
-    high, low = (counters >> 32).astype(np.uint32) + key_high, counters.astype(np.uint32) + key_low
+    high, low = cast(counters >> 32, np.uint32) + key_high, cast(counters, np.uint32) + key_low
     for group in range(5):
         for rotation in _ROTATIONS[group % 2]:
             high += low
@@ -26,7 +26,7 @@ def _threefry(key_high: Any, key_low: Any, counters: Any) -> Any:
             low ^= high
         high += keys[(group + 1) % 3]
         low += keys[(group + 2) % 3] + (group + 1)
-    return (high.astype(np.uint64) << 32) | low.astype(np.uint64)
+    return (cast(high, np.uint64) << 32) | cast(low, np.uint64)
 
 
 def _random_bits_spec(key: Spec, counters: Spec) -> Spec:
@@ -38,11 +38,11 @@ def _random_bits_spec(key: Spec, counters: Spec) -> Spec:
 
 
 def _random_bits_batched(key: Array, counters: Array) -> Any:
-    return _threefry(lift(key[:, 0], counters.ndim), lift(key[:, 1], counters.ndim), counters)
+    return threefry(lift(key[:, 0], counters.ndim), lift(key[:, 1], counters.ndim), counters)
 
 
 def _by_formula(b: Builder, key: Symbol, counters: Symbol) -> Any:
-    return _threefry(b.take(key, b.constant(0), axis=0), b.take(key, b.constant(1), axis=0), counters)
+    return threefry(b.take(key, b.constant(0), axis=0), b.take(key, b.constant(1), axis=0), counters)
 
 
 define(
@@ -52,4 +52,5 @@ define(
     _random_bits_batched,
     export=lambda b, y, *xs: _by_formula(b, *xs),
     mapped=mapping.expanding(_by_formula, 0),
+    llvm="random_bits",
 )

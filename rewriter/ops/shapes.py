@@ -104,6 +104,7 @@ define(
     derivative=_reshaped_back,
     export=lambda b, y, x, *sizes: b.reshaped(x, b.vector(*sizes)),
     mapped=mapping.reshape,
+    llvm=lambda b, x, *sizes: b.reshape(x, sizes),
 )
 
 
@@ -225,6 +226,7 @@ define(
     derivative=_summed_back,
     export=lambda b, y, x, *sizes: _export_broadcast(b, x, b.vector(*sizes)),
     mapped=mapping.broadcast,
+    llvm=lambda b, x, *sizes: b.same(x.stretched(sizes)),
 )
 
 
@@ -339,4 +341,5 @@ define(
     None,
     batched_if_uniform=lambda n: None if uniform(n) is None else np.arange(int(n[0]), dtype=INT64)[None],
     export=lambda b, y, n: b.node("Range", b.constant(0), n, b.constant(1)),
+    llvm="arange",
 )

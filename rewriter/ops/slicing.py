@@ -108,6 +108,7 @@ define(
     lambda *parts, axis: np.concatenate(parts, axis),
     _concatenate_batched,
     derivative=_concatenate_derivative,
+    fresh=True,
     export=lambda b, y, *parts, axis: b.node("Concat", *parts, shape=y.shape, axis=axis),
     llvm="concatenate",
 )
@@ -152,6 +153,7 @@ define(
     lambda x, widths: _pad(x, widths=((0, 0), *widths)),
     derivative=_pad_derivative,
     export=_export_pad,
+    fresh=True,
     llvm="pad",
     total=True,
     mapped=mapping.pad,

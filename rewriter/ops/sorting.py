@@ -76,6 +76,7 @@ define(
     _argsort,
     on_next_axis(_argsort),
     export=_export_argsort,
+    llvm="argsort",
 )
 
 

@@ -21,7 +21,15 @@ def define_function(
 ) -> None:
     """Adds a function of one float that NumPy has no ufunc for."""
     define_elementwise(
-        np.positive, FLOAT, export, derivative, name=name, kernel=kernel, tolerance=Tolerance.FUNCTION, **facts
+        np.positive,
+        FLOAT,
+        export,
+        derivative,
+        name=name,
+        kernel=kernel,
+        tolerance=Tolerance.FUNCTION,
+        fresh=True,
+        **facts,
     )
 
 

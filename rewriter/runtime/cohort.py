@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.backends.batches import Resident
 from rewriter.language.types import FederatedType, SequenceType, StructType, TensorType, Type
 from rewriter.language.values import copied
 from rewriter.runtime.conversion import Mismatch, fields_of, fits, from_python, is_at_hand, items_of, to_array, wrong
+from rewriter.runtime.settings import current_settings
 from rewriter.runtime.sources import Loader, Shards, Stacked, load
 
 # Those that nothing can refill.
@@ -43,7 +45,7 @@ class ClientArgument:
     @classmethod
     def of(cls, value: Any, type_: Type, name: str) -> "ClientArgument":
         assert isinstance(type_, FederatedType)
-        if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind != "O":
+        if isinstance(value, np.ndarray | Resident) and value.ndim and value.dtype.kind != "O":
             if not len(value):
                 return cls(name, type_, [])
             if value.dtype.names or isinstance(type_.member, TensorType):
@@ -225,7 +227,9 @@ def _columns(value: Any, type_: Type, axes: int, counts: list[int]) -> Any:
                 raise mismatch.inside(name or index) from None
         return tuple(columns)
     assert isinstance(type_, TensorType)
-    array = to_array(value, type_)
+    settings = current_settings()
+    stays = isinstance(value, Resident) and value.dtype == type_.dtype and settings.device and not settings.scheduler
+    array = value if stays else to_array(np.asarray(value) if isinstance(value, Resident) else value, type_)
     if array.ndim < axes or not fits(array.shape[axes:], type_):
         leading = "the clients" + " and their sequences" * (axes > 1)
         reason = f"its shape is {list(array.shape)}, where {leading} come first"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.backends.batches import Batch, from_members, to_members
+from rewriter.backends.interface import Backend
 from rewriter.graph.costs import TYPICAL_SIZE
 from rewriter.language.containers import pack
 from rewriter.language.program import Program
@@ -20,33 +21,45 @@ from rewriter.runtime.cohort import ClientArgument, Shard, check_total, count_he
 from rewriter.runtime.conversion import Mismatch, to_python
 from rewriter.runtime.interpreting import interpret
 from rewriter.runtime.meanings import NO_WEIGHT
-from rewriter.runtime.settings import current_settings
+from rewriter.runtime.settings import Settings, current_settings
 from rewriter.runtime.vectorised.job import Job
 from rewriter.runtime.vectorised.merging import Partial
 from rewriter.runtime.vectorised.plan import Pass, Plan
-from rewriter.runtime.vectorised.reading import one_shot
+from rewriter.runtime.vectorised.reading import measure, one_shot
 
 
 class Executable:
     """A canonical form, planned once for any number of clients. Several threads may run it at once.
 
-    A program that takes or returns a function is interpreted.
+    A program that takes or returns a function is interpreted. `fast_math` makes a block's sum of products one.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, fast_math: bool = False) -> None:
         self.program, signature = program, program.type_signature
         higher_order = any(part.has_function for part in signature.parts)
-        self._plan = None if higher_order else Plan(program.term, signature.bare)
+        self._plan = None if higher_order else Plan(program.term, signature.bare, fast_math)
 
     def backends(self) -> dict[str, list[str]]:
         """What runs the server's work and each pass of the clients' under the current settings, and why."""
         assert self._plan is not None
         place = "server" if self.program.type_signature.has_placement else "section"
-        found = {place: ["numpy, as it runs only once in a call"]}
+        settings = current_settings()
+        server = self._server(self._plan, settings, TYPICAL_SIZE).name
+        found = {place: ["numpy, as it runs only once in a call" if server == "numpy" else server]}
         for each in self._plan.passes:
             work = each.cost(TYPICAL_SIZE).work
-            found[f"clients, pass {each.index + 1}"] = each.backends.explain(work, current_settings().wishes)
+            lines = (
+                [f"torch, on {settings.device}"] if settings.device else each.backends.explain(work, settings.wishes)
+            )
+            found[f"clients, pass {each.index + 1}"] = lines
         return found
+
+    @staticmethod
+    def _server(plan: Plan, settings: Settings, unknown: int) -> Backend:
+        """Work with no clients goes to the device too. Beside clients, the server's is small, and stays here."""
+        if settings.device and not plan.passes:
+            return plan.server.on_device(settings.device)
+        return plan.server.choose(plan.server_cost(1 << (unknown - 1).bit_length()).work, settings.wishes)
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, num_clients: int | None = None) -> Any:
         program, plan = self.program, self._plan
@@ -58,8 +71,15 @@ class Executable:
             call = _Call(plan, [x for x in given if isinstance(x, ClientArgument)], checked_count(num_clients))
             values = (x for x in given if not isinstance(x, ClientArgument))
             inputs = [from_members([value], type_)[0] for value, type_ in zip(values, plan.parameters)]
-            with np.errstate(all="ignore"):
-                results = plan.server.run(1, [[call], *inputs])
+            unknown = [
+                measure([x], [type_], 1)[1][0]
+                for x, type_ in zip(inputs, plan.parameters)
+                if None in getattr(type_, "shape", [None])
+            ]
+            server = self._server(plan, call.settings, int(max([1, *unknown])))
+            with np.errstate(all="ignore"), server.running():
+                results = server.run(1, [[call], *inputs])
+            assert results is not None
         except Mismatch as mismatch:
             raise at_call_site(mismatch, program) from None
         for doubt in call.doubts:

@@ -21,6 +21,8 @@ class Settings:
     threads: int | None = None
     native: bool | None = None
     fan_in: int = 8
+    torch: bool | None = None
+    device: str | None = None
     scheduler: Callable[..., Any] | None = None
     deployment: Callable[..., Any] | None = None
 
@@ -29,13 +31,14 @@ class Settings:
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < least):
                 raise ValueError(f"{name} is a whole number from {least}, not {value!r}")
-        if self.native not in (None, True, False):
-            raise ValueError(f"native is True, False or None, not {self.native!r}")
+        for name in "native", "torch":
+            if getattr(self, name) not in (None, True, False):
+                raise ValueError(f"{name} is True, False or None, not {getattr(self, name)!r}")
 
     @property
     def wishes(self) -> dict[str, bool | None]:
         """What the settings say of each back end."""
-        return {"llvm": self.native}
+        return {"llvm": self.native, "torch": self.torch}
 
 
 _DEFAULT = Settings()
@@ -54,7 +57,13 @@ def using(**changes: Any) -> Iterator[None]:
 
 
 def local_runtime(
-    *, block_size: int | None = None, threads: int | None = None, native: bool | None = None, fan_in: int | None = None
+    *,
+    block_size: int | None = None,
+    threads: int | None = None,
+    native: bool | None = None,
+    fan_in: int | None = None,
+    torch: bool | None = None,
+    device: str | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Tunes the calls that this thread makes in a `with` block. What is left out stays as it is.
 
@@ -62,12 +71,20 @@ def local_runtime(
     threads     by default one for each core, or only the caller's where clients run foreign functions
     native      whether client work is compiled to machine code; by default, if that is installed and repays its cost
     fan_in      how many shards' results are merged at a time; by default 8
+    torch       whether PyTorch's kernels run the work; by default, if that is installed and repays its cost
+    device      "cuda" or "cuda:N" to run the work on a GPU; "cpu" takes the same path without one
 
     `threads` never changes a result. The others may change how floats round.
     """
     if native:
         extras.require("llvmlite", "native=True")
-    return using(block_size=block_size, threads=threads, native=native, fan_in=fan_in)
+    if torch or device is not None:
+        extras.require("torch", "torch=True" if device is None else f"device={device!r}")
+    if device is not None:
+        from rewriter.backends.torch.residents import checked_device
+
+        device = str(checked_device(device))
+    return using(block_size=block_size, threads=threads, native=native, fan_in=fan_in, torch=torch, device=device)
 
 
 def cores() -> int:

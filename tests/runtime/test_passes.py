@@ -16,7 +16,7 @@ import rewriter as rw
 from rewriter.language.program import Program
 from rewriter.language.terms import Lambda, Literal, Operation, Reference, Section, call_intrinsic
 from rewriter.runtime import Executable, progress, settings
-from rewriter.runtime.vectorised import blocks
+from rewriter.runtime.vectorised import blocks, job
 from rewriter.runtime.vectorised.merging import Tree
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -60,7 +60,7 @@ def back_end(request):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 14)
+    monkeypatch.setattr(job, "BLOCK_BYTES", 1 << 14)
     monkeypatch.setattr(blocks, "WINDOW_BYTES", 1 << 15)
 
 

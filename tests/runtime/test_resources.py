@@ -75,7 +75,7 @@ def test_a_long_history_does_not_shrink_a_block_to_one_client(monkeypatch):
     total = total_of(lambda xs: rw.scan(lambda h, x: (h + x, h), xs[0], xs)[1].sum(), (np.float64, [None, 64]))
     with rw.local_runtime(native=False):
         assert total([np.zeros((3000, 64))] * 2 + [np.zeros((2999, 64))]) == 0
-    assert counts == [3]
+    assert counts == [1, 3]  # The server, and one block.
 
 
 def test_an_egraph_is_retired_after_some_uses(monkeypatch):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rewriter.backends.llvm.ir import BOOL, Uncovered, Vector
+from rewriter.ops import randomness
 
 _LN2 = math.log(2)
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
@@ -168,6 +169,10 @@ def log1p(x: Vector) -> Vector:
     corrected = log(rounded) + (x - (rounded - 1)) / rounded
     usual = rounded.compare("gt", 0) & rounded.compare("lt", np.inf)
     return x.compare("eq", 0).choose(x, usual.choose(corrected, log(rounded)))
+
+
+def threefry(key_high: Vector, key_low: Vector, counters: Vector) -> Vector:
+    return randomness.threefry(key_high, key_low, counters, cast)  # type: ignore[no-any-return]
 
 
 def _of_floats(function: Callable[..., Vector]) -> Callable[..., Vector]:

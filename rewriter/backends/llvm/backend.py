@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from rewriter import extras
 from rewriter.backends.batches import Batch
 from rewriter.backends.interface import Backend, Declined, Price
+from rewriter.backends.lifetimes import updating_last
+from rewriter.backends.llvm.formulas import is_for_library, spelled_out
 from rewriter.backends.llvm.ir import Uncovered
 from rewriter.backends.numpy.backend import NumPy
 from rewriter.graph.costs import TYPICAL_SIZE, estimate
@@ -22,11 +24,12 @@ _STEPS_TO_START = 20
 # Machine code takes about half as long as NumPy.
 _RATE = 0.5
 # Past this much memory for one client, NumPy's own loops are long, and BLAS is better at matrices.
-_LARGEST_CLIENT = 2 << 20
+_LARGEST_CLIENT = 8 << 20
 
 
 class Llvm(Backend):
     name = "llvm"
+    is_serial = True
 
     def price(self) -> Price:
         steps, cost = len(self.routine.nodes()), estimate(self.routine, TYPICAL_SIZE)
@@ -34,10 +37,12 @@ class Llvm(Backend):
             raise Declined("NumPy is as quick at straight-line work on a few numbers for each client")
         if cost.memory > _LARGEST_CLIENT:
             raise Declined(f"NumPy is as quick where one client needs more than {_LARGEST_CLIENT >> 20} MB")
+        if any(map(is_for_library, self.routine.nodes())):
+            raise Declined("it has no convolution, pooling or recurrent layer")
         return Price((steps + _STEPS_TO_START) * _ELEMENTS_PER_STEP * (1 - _RATE), _RATE)
 
     def prepare(self) -> None:
-        routine = self.routine
+        routine = self.routine.rewritten(spelled_out).rewritten(updating_last)
         if any(node.kind == "foreign" for node in routine.nodes()):
             raise Declined("the work calls a foreign function")
         if len(routine.nested()) > MAX_BODIES or len(routine.nodes()) > MAX_STEPS:
@@ -47,7 +52,7 @@ class Llvm(Backend):
         from rewriter.backends.llvm.kernel import Kernel
 
         uncovered: dict[Node, str] = {}
-        while len(uncovered) <= MAX_UNCOVERED:
+        for _ in range(MAX_UNCOVERED + 1):
             front, rest = _divide(routine, uncovered)
             if not front.steps or 2 * estimate(front, TYPICAL_SIZE).work < estimate(rest, TYPICAL_SIZE).work:
                 break

@@ -31,7 +31,7 @@ def _host() -> tuple[str, Processor]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
-    return features.flatten(), Processor(64, 24) if features.get("avx512f") else Processor(32, 10)
+    return features.flatten(), Processor(64, 32) if features.get("avx512f") else Processor(32, 16)
 
 
 class Kernel:
@@ -58,9 +58,9 @@ class Kernel:
         self._summed, self._result_types = summed, writer.result_types
         self._work = functools.cache(lambda bound: estimate(routine, bound).work + 1)
 
-    def run(self, count: int, inputs: Sequence[Batch]) -> list[Batch] | None:
-        """The results, or None if a client fails or needs what only NumPy does."""
-        results = [
+    def run(self, count: int, inputs: Sequence[Batch], results: Sequence[Array] = ()) -> list[Batch] | None:
+        """The results, in the arrays given or in new ones; None if a client fails or needs what only NumPy does."""
+        results = results or [
             np.full((1, *type_.shape), -0.0) if summed else np.empty((count, *type_.shape), type_.dtype)
             for type_, summed in zip(self._result_types, self._summed)
         ]
@@ -119,11 +119,11 @@ class _Tables:
             rows = np.array([(_address(array), *array.shape) for array in arrays], np.int64)
             rows = np.ascontiguousarray(rows[:, [0, *[1 + axis for axis in unknown]]])
         else:
-            arrays, rows = (
-                [np.ascontiguousarray(batch, type_.dtype)],
-                np.empty((len(batch), 1 + len(unknown)), np.int64),
-            )
-            rows[:, 0] = _address(arrays[0]) + np.arange(len(batch), dtype=np.int64) * arrays[0][:1].nbytes
+            # Lanes may lie anywhere, so long as each is in one piece.
+            is_usable = batch[:1].flags.c_contiguous and batch.dtype == type_.dtype
+            arrays = [batch if is_usable else np.ascontiguousarray(batch, type_.dtype)]
+            rows = np.empty((len(batch), 1 + len(unknown)), np.int64)
+            rows[:, 0] = _address(arrays[0]) + np.arange(len(batch), dtype=np.int64) * arrays[0].strides[0]
             rows[:, 1:] = [batch.shape[1 + axis] for axis in unknown]
         self._kept.append(arrays)
         if unknown:

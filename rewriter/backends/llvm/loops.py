@@ -12,24 +12,31 @@ from rewriter.backends.llvm.memory import View, counting
 # What an unknown dimension is taken to be, in choosing an axis.
 _TYPICAL = 48
 _MOST_ROWS, _MOST_COLUMNS = 8, 4
+# And in choosing a tile.
+_TYPICAL_ROWS = 20
+# A tile needs this many totals to keep the multipliers busy.
+_LATENCY = 8
 
 
 class Processor(NamedTuple):
     vector_bytes: int
-    accumulators: int
+    registers: int
 
 
 class Fold(NamedTuple):
     """Folds over axes of these `sizes`. `across` names the LLVM reduction of one vector to one number.
 
-    The totals may have a `dtype` of their own, from which `finish` gives the results.
+    The totals may have a `dtype` of their own. `finish` gives the results from them and the elements of `others`,
+    which have the result's axes.
     """
 
     sizes: Sequence[Size]
     start: Any
     across: str
     dtype: np.dtype[Any] | None = None
-    finish: Callable[[Vector], Vector] = lambda total: total
+    finish: Callable[..., Vector] = lambda total: total
+    others: Sequence[View] = ()
+    is_product: bool = False
 
 
 def each_index(function: Function, sizes: Sequence[Size], body: Callable[..., Any]) -> None:
@@ -42,14 +49,20 @@ def _nest(
     steps: Sequence[int],
     body: Callable[[list[Size], list[Vector]], Any],
     carried: list[Vector],
+    peeled: int | None = None,
     indices: Sequence[Size] = (),
 ) -> Any:
+    """Along the axis that is `peeled`, a last step that is not whole stands apart, so that no other needs a mask."""
     if len(indices) == len(sizes):
         return body(list(indices), carried)
     size, step = sizes[len(indices)], steps[len(indices)]
-    return function.loop(
-        size, step, lambda i, inner: _nest(function, sizes, steps, body, inner, [*indices, i]), carried
-    )
+
+    def inner(index: Size, vectors: list[Vector]) -> Any:
+        return _nest(function, sizes, steps, body, vectors, peeled, [*indices, index])
+
+    if len(indices) == peeled and isinstance(size, int) and size > step and size % step:
+        return inner(size - size % step, function.loop(size - size % step, step, inner, carried))
+    return function.loop(size, step, inner, carried)
 
 
 def fill(
@@ -57,7 +70,7 @@ def fill(
 ) -> None:
     """Sets each element of `out` to `compute(*elements)`, or to the fold of `compute(total, *elements)`.
 
-    Each operand has the axes of `out`, and then those of the fold.
+    Each operand has the axes of `out`, and then those of the fold. `out` may be among those that are read in step.
     """
     _Nest(processor, out, operands, compute, fold).write()
 
@@ -72,7 +85,8 @@ class _Load(NamedTuple):
 class _Nest:
     """Vectors of `width` run along `axis`, which is one of the result's, one of the fold's, or None for scalars.
 
-    A tile of `rows` by `columns` vectors stays in registers, so that a product loads each operand once for several.
+    A tile stays in registers, so that a product loads each operand once for several. It has `counts` places along some
+    of the result's axes.
     """
 
     def __init__(
@@ -89,56 +103,68 @@ class _Nest:
         self.axis = _best_axis(out, operands, self.sizes, widest)
         self.length = 1 if self.axis is None else self.sizes[self.axis]
         self.width = min(widest, 1 << (self.length - 1).bit_length()) if isinstance(self.length, int) else widest
-        is_product = fold is not None and len(operands) > 1
-        self.columns = self._columns(is_product)
-        others = [axis for axis, size in enumerate(out.sizes) if axis != self.axis and size != 1]
-        self.row_axis, self.rows = None, 1
-        if is_product and others:
-            self.row_axis = others[-1]
-            self.rows = _even(
-                _guess(self.sizes[self.row_axis]), min(_MOST_ROWS, processor.accumulators // self.columns)
-            )
-        steps = {self.row_axis: self.rows, self.axis: self.width * self.columns}
-        self.steps = [steps.get(axis, 1) for axis in range(len(self.sizes))]
+        self.counts = self._product_tile(processor.registers) if fold and fold.is_product else {}
+        if not self.counts and self.axis is not None and self.axis < self.rank and self._parts(self.axis) == 2:
+            self.counts = {self.axis: 2}  # Two vectors are written out rather than looped over.
+        units = [self.width if axis == self.axis else 1 for axis in range(len(self.sizes))]
+        self.steps = [unit * self.counts.get(axis, 1) for axis, unit in enumerate(units)]
 
     def write(self) -> None:
-        _nest(self.function, self.sizes[: self.rank], self.steps[: self.rank], lambda first, _: self._tile(first), [])
+        sizes, steps = self.sizes[: self.rank], self.steps[: self.rank]
+        _nest(self.function, sizes, steps, lambda first, _: self._tile(first), [], self.axis)
 
-    def _columns(self, is_product: bool) -> int:
-        if self.axis is None or self.axis >= self.rank:
-            return 1
-        vectors = -(-self.length // self.width) if isinstance(self.length, int) else _MOST_COLUMNS
-        if is_product:
-            return _even(vectors, _MOST_COLUMNS)
-        # Two vectors are written out rather than looped over.
-        return vectors if vectors <= 2 else 1
+    def _parts(self, axis: int) -> int:
+        """How many places there are along an axis, about."""
+        size = self.sizes[axis]
+        if axis == self.axis:
+            return -(-size // self.width) if isinstance(size, int) else _MOST_COLUMNS
+        return size if isinstance(size, int) else _TYPICAL_ROWS
+
+    def _product_tile(self, registers: int) -> dict[int, int]:
+        """The tile that should take the fewest cycles, at two loads and two multiplications in each."""
+        axes = [axis for axis in range(self.rank) if self.sizes[axis] != 1]
+        if not axes:
+            return {}
+        across = self.axis if self.axis in axes else axes[-1]
+        down = next((axis for axis in reversed(axes) if axis != across), None)
+        height, breadth = 1 if down is None else self._parts(down), self._parts(across)
+
+        def cycles(tile: tuple[int, int]) -> tuple[float, int]:
+            rows, columns = tile
+            widths = [columns] * (breadth // columns) + [breadth % columns if across == self.axis else columns] * bool(
+                breadth % columns
+            )
+            return -(-height // rows) * sum(max(rows * n, rows + n, _LATENCY) + 1 for n in widths), rows * columns
+
+        tiles = [(i, j) for i in range(1, _MOST_ROWS + 1) for j in range(1, _MOST_COLUMNS + 1)]
+        rows, columns = min((tile for tile in tiles if tile[0] * tile[1] + tile[1] < registers), key=cycles)
+        return {across: columns} if down is None else {down: rows, across: columns}
 
     def _mask(self, index: Size) -> Vector | None:
         """Which numbers of the vector that starts here lie inside the axis, unless all surely do."""
         function, length, width = self.function, self.length, self.width
-        if isinstance(length, int):
-            is_whole = index + width <= length if isinstance(index, int) else length % (width * self.columns) == 0
-            if is_whole:
-                return None
+        if isinstance(length, int) and (not isinstance(index, int) or index + width <= length):
+            return None
         lanes = Vector(function, np.dtype(np.int32), width)
         left = function.least(function.subtract(length, index), width)
         return counting(lanes).compare("lt", lanes.filled(function.emit(f"trunc i64 {left} to i32")))
 
     def _places(self, first: list[Size]) -> list[tuple[list[Size], Vector | None]]:
         """Where each vector of a tile starts, with its mask."""
-        function, rows = self.function, [first]
-        if self.row_axis is not None and self.rows > 1:
-            size = self.sizes[self.row_axis]
-            indices = [function.add(first[self.row_axis], i) for i in range(self.rows)]
-            if not isinstance(size, int) or size % self.rows:
+        function, places = self.function, [first]
+        for axis, count in self.counts.items():
+            size, unit = self.sizes[axis], self.width if axis == self.axis else 1
+            indices = [function.add(first[axis], i * unit) for i in range(count)]
+            if isinstance(size, int) and isinstance(first[axis], int):
+                indices = [index for index in indices if int(index) < size]
+            elif axis != self.axis and (not isinstance(size, int) or size % count):
                 # Past the end, the last row is done again.
                 indices = [function.least(index, function.add(size, -1)) for index in indices]
-            rows = [_changed(first, self.row_axis, index) for index in indices]
+            places = [_changed(place, axis, index) for place in places for index in indices]
         if self.axis is None or self.axis >= self.rank:
-            return [(row, None) for row in rows]
-        starts = [function.add(first[self.axis], i * self.width) for i in range(self.columns)]
-        masks = list(map(self._mask, starts))
-        return [(_changed(row, self.axis, start), mask) for row in rows for start, mask in zip(starts, masks)]
+            return [(place, None) for place in places]
+        masks = {index: self._mask(index) for index in dict.fromkeys(place[self.axis] for place in places)}
+        return [(place, masks[place[self.axis]]) for place in places]
 
     def _stride(self, view: View) -> Size:
         return 0 if self.axis is None else view.strides[self.axis]
@@ -168,22 +194,25 @@ class _Nest:
             return results
 
         zero = fold and Vector(self.function, fold.dtype or self.out.dtype, self.width).like(fold.start)
-        results = _nest(self.function, self.sizes[rank:], self.steps[rank:], step, [zero] * len(places) if zero else [])
-        for (place, mask), result in zip(places, results):
-            if fold and folded_axis is not None:
-                self.out.moved(enumerate(place)).store(fold.finish(_across(fold, result)))
-            else:
-                finished = fold.finish(result) if fold else result
-                self.out.moved(enumerate(place)).store(finished, self._stride(self.out), mask)
+        totals = [zero] * len(places) if zero else []
+        results = _nest(self.function, self.sizes[rank:], self.steps[rank:], step, totals, folded_axis)
+        width, is_along = (self.width, self.axis is not None) if folded_axis is None else (1, False)
+
+        def finished(place: list[Size], mask: Vector | None, total: Vector) -> Vector:
+            if not fold:
+                return total
+            others = [
+                x.moved(enumerate(place)).load(width, self._stride(x) if is_along else 0, mask) for x in fold.others
+            ]
+            return fold.finish(total if folded_axis is None else _across(fold, total), *others)
+
+        # Where a row is done twice, both must read before either writes.
+        for (place, mask), result in zip(places, [finished(*each, total) for each, total in zip(places, results)]):
+            self.out.moved(enumerate(place)).store(result, self._stride(self.out) if is_along else 0, mask)
 
 
-def _guess(size: Size) -> int:
+def guess(size: Size) -> int:
     return size if isinstance(size, int) else _TYPICAL
-
-
-def _even(count: int, most: int) -> int:
-    """The size of the fewest equal parts of at most `most` that cover `count`."""
-    return -(-count // -(-count // most))
 
 
 def _changed(place: list[Size], axis: int, index: Size) -> list[Size]:
@@ -192,7 +221,7 @@ def _changed(place: list[Size], axis: int, index: Size) -> list[Size]:
 
 def _best_axis(out: View, operands: Sequence[View], sizes: Sequence[Size], width: int) -> int | None:
     def cost(axis: int) -> float:
-        size, folded = _guess(sizes[axis]), axis >= len(out.sizes)
+        size, folded = guess(sizes[axis]), axis >= len(out.sizes)
         views = operands if folded else (out, *operands)
         scattered = sum(view.strides[axis] not in (0, view.dtype.itemsize) for view in views)
         return (-(-size // width) * (1 + scattered * min(size, width)) + 4 * folded) / size

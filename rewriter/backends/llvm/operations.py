@@ -1,4 +1,4 @@
-"""Tensor operations as loops over views. Each gives a view that is held once for its caller."""
+"""Tensor operations as loops over views. Each gives a view that is held once for its caller, or an expression."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,12 +9,19 @@ from typing import Any
 import numpy as np
 
 from rewriter.backends.llvm import arithmetic, views
+from rewriter.backends.llvm.expressions import Expression, Product, joined
 from rewriter.backends.llvm.ir import BOOL, INT64, Function, Size, Uncovered, Vector
-from rewriter.backends.llvm.loops import Fold, Processor, each_index, fill
+from rewriter.backends.llvm.loops import Fold, Processor, each_index, fill, guess
 from rewriter.backends.llvm.memory import View, Workspace
-from rewriter.graph.nodes import Node
-from rewriter.ops import Array
+from rewriter.backends.llvm.sorting import order_row
+from rewriter.graph.nodes import Node, Value
+from rewriter.ops import Array, Tolerance
 from rewriter.ops.checks import replace_axis
+
+# The most elementwise steps that one loop does, and that follow a product in its loop.
+_STEPS_IN_A_LOOP, _STEPS_AFTER_PRODUCT = 24, 5
+# From this many terms, a sum along a vector repays adding up its lanes.
+_LONG_SUM = 64
 
 
 class Operations:
@@ -23,22 +30,93 @@ class Operations:
     def __init__(self, function: Function, workspace: Workspace, processor: Processor) -> None:
         self.function, self.workspace, self.processor = function, workspace, processor
 
-    def apply(self, node: Node, operands: Sequence[View]) -> View:
+    def apply(self, node: Node, operands: Sequence[Any]) -> View | Expression:
+        """Elementwise work and products are left as expressions. Those among the operands are used up."""
         op, attributes, dtype = node.detail.op, dict(node.detail.attributes), node.detail.type_signature.dtype
         spelling = op.llvm
         if spelling is None:
             raise Uncovered(f"the operation {op.name}")
         if spelling == "power":
-            return self._map(_power(node.inputs[1].constant), dtype, operands[0])
-        if isinstance(spelling, str) and hasattr(views, spelling):
-            return self.same(getattr(views, spelling)(*operands, **attributes))
-        routine: Callable[..., Any]
-        if isinstance(spelling, str):
-            routine = getattr(arithmetic if op.elementwise else self, spelling)
+            return self._joined(node, _power(node.inputs[1].constant), dtype, operands[:1], operands[1:])
+        if spelling == "transpose" and isinstance(operands[0], Expression):
+            return operands[0].transposed(**attributes)
+        if spelling in ("sum", "concatenate"):
+            return getattr(self, spelling)(*operands, **attributes)  # type: ignore[no-any-return]
+        is_view = isinstance(spelling, str) and hasattr(views, spelling)
+        if op.elementwise and not is_view:
+            function = getattr(arithmetic, spelling) if isinstance(spelling, str) else spelling
+            return self._joined(node, partial(function, **attributes), dtype, operands)
+        written = {x: self.written(x) for x in dict.fromkeys(operands) if isinstance(x, Expression)}
+        operands = [written.get(x, x) for x in operands]
+        if op.shape_from_values:
+            operands[1:] = [self._size(*pair) for pair in zip(node.inputs[1:], operands[1:])]
+        if is_view:
+            result = self.same(getattr(views, spelling)(*operands, **attributes))
         else:
-            routine = spelling if op.elementwise else partial(spelling, self)
-        bound = partial(routine, **attributes)
-        return self._map(bound, dtype, *operands) if op.elementwise else bound(*operands)
+            result = (getattr(self, spelling) if isinstance(spelling, str) else partial(spelling, self))(
+                *operands, **attributes
+            )
+        self.workspace.release(*written.values())
+        return result
+
+    def _size(self, value: Value, view: View) -> Any:
+        """An operand that is a size, as a size. Any other stays as it is."""
+        if value.constant is not None and not view.sizes:
+            return int(value.constant[0])
+        return view if view.sizes else self._bounded(view)
+
+    def _bounded(self, view: View) -> Size:
+        """Buffers are sized by the largest dimension that the inputs have. A larger one is left to NumPy."""
+        self.function.require(size := view.load().first(), "ule", "%bound")
+        return size
+
+    def expression(self, x: View | Expression, sizes: Sequence[Size] | None = None) -> Expression:
+        """As an expression, stretched to these sizes."""
+        sizes = x.sizes if sizes is None else tuple(sizes)
+        if isinstance(x, Expression) and x.sizes == sizes:
+            return x
+        view = self.written(x) if isinstance(x, Expression) else self.same(x)
+        return Expression(x.dtype, sizes, [view.stretched(sizes)], lambda _, element: element)
+
+    def flattened(self, x: Expression) -> Expression:
+        """Written out now, and read from there."""
+        return Expression(x.dtype, x.sizes, [self.written(x)], lambda _, element: element)
+
+    def _joined(
+        self,
+        node: Node,
+        function: Callable[..., Vector],
+        dtype: np.dtype[Any],
+        operands: Sequence[Any],
+        unused: Sequence[Any] = (),
+    ) -> Expression:
+        # A trial now raises `Uncovered` at the step that is to blame.
+        trial = Function()
+        function(*(Vector(trial, x.dtype, 1) for x in operands))
+        self.workspace.release(*(view for x in unused if isinstance(x, Expression) for view in x.held))
+        sizes, parts = _broadcast(*(x.sizes for x in operands)), dict[Any, Expression]()
+        # What follows a product is written out for each place of its tile, so it must be short.
+        takes_product = node.detail.op.tolerance is Tolerance.EXACT and node.detail.op.name != "cast"
+        for x in dict.fromkeys(operands):
+            part = self.expression(x, sizes)
+            if part.product:
+                others = sum(getattr(other, "steps", 0) for other in dict.fromkeys(operands))
+                part, takes_product = (
+                    part if takes_product and others < _STEPS_AFTER_PRODUCT else self.flattened(part),
+                    False,
+                )
+            parts[x] = part if part.steps < _STEPS_IN_A_LOOP else self.flattened(part)
+        return joined(function, dtype, [parts[x] for x in operands])
+
+    def written(self, x: Expression, out: View | None = None) -> View:
+        """The expression's values, in new memory or in `out`, which the caller holds."""
+        out = out or self.workspace.allocate(x.dtype, x.sizes)
+        if x.product:
+            self._multiply(x, x.product, out)
+        else:
+            fill(self.processor, out, x.leaves, partial(x.compute, None))
+        self.workspace.release(*x.held)
+        return out
 
     def same(self, x: View) -> View:
         return self.workspace.hold(x)  # type: ignore[no-any-return]
@@ -55,14 +133,17 @@ class Operations:
         out.store(Vector(self.function, INT64, 1).filled(size))
         return out
 
-    def _map(self, compute: Callable[..., Vector], dtype: np.dtype[Any], *operands: View) -> View:
-        out = self.workspace.allocate(dtype, _broadcast(*(x.sizes for x in operands)))
-        fill(self.processor, out, [x.stretched(out.sizes) for x in operands], compute)
-        return out
-
-    def sum(self, x: View, axes: Sequence[int], keepdims: bool) -> View:
+    def sum(self, x: View | Expression, axes: Sequence[int], keepdims: bool) -> View:
+        terms = self.expression(x)
+        terms = self.flattened(terms) if terms.product else terms
         fold = Fold([x.sizes[i] for i in axes], 0, "fadd" if x.dtype.kind == "f" else "add")
-        return self._reduce(x, axes, keepdims, arithmetic.add, fold)
+
+        def add(total: Vector, *elements: Vector) -> Vector:
+            return arithmetic.add(total, terms.compute(None, *elements))
+
+        out = self._reduce(terms.leaves, x.dtype, axes, keepdims, add, fold)
+        self.workspace.release(*terms.held)
+        return out
 
     def extreme(self, which: str, x: View, axes: Sequence[int], keepdims: bool) -> View:
         for axis in axes:
@@ -76,12 +157,20 @@ class Operations:
         start, across = _limits(total.dtype)[which == "min"], arithmetic.extreme_name(which, total)
         finish = partial(arithmetic.unranked, x.dtype) if is_float else lambda each: each
         fold = Fold([x.sizes[i] for i in axes], start, across, total.dtype, finish)
-        return self._reduce(x, axes, keepdims, partial(_more_extreme, which), fold)
+        return self._reduce([x], x.dtype, axes, keepdims, partial(_more_extreme, which), fold)
 
-    def _reduce(self, x: View, axes: Sequence[int], keepdims: bool, combine: Callable[..., Vector], fold: Fold) -> View:
-        kept = [i for i in range(len(x.sizes)) if i not in axes]
-        out = self.workspace.allocate(x.dtype, [x.sizes[i] for i in kept])
-        fill(self.processor, out, [views.transpose(x, [*kept, *axes])], combine, fold)
+    def _reduce(
+        self,
+        operands: Sequence[View],
+        dtype: np.dtype[Any],
+        axes: Sequence[int],
+        keepdims: bool,
+        combine: Callable[..., Vector],
+        fold: Fold,
+    ) -> View:
+        kept = [i for i in range(len(operands[0].sizes)) if i not in axes]
+        out = self.workspace.allocate(dtype, [operands[0].sizes[i] for i in kept])
+        fill(self.processor, out, [views.transpose(x, [*kept, *axes]) for x in operands], combine, fold)
         for axis in axes if keepdims else ():
             out = views.expand_dims(out, axis)
         return out
@@ -113,42 +202,69 @@ class Operations:
         each_index(self.function, out.sizes, search)
         return out
 
-    def matmul(self, p: View, q: View) -> View:
+    def matmul(self, p: View, q: View) -> Expression:
         batch = _broadcast(p.sizes[:-2], q.sizes[:-2])
         left, right = "mk"[len(p.sizes) < 2 :], "kn"[: min(len(q.sizes), 2)]
         labels = "".join(chr(ord("A") + i) for i in range(len(batch)))
         p, q = p.stretched([*batch, *p.sizes[-2:]]), q.stretched([*batch, *q.sizes[-2:]])
         return self.einsum(p, q, subscripts=f"{labels}{left},{labels}{right}->{labels}{left[:-1]}{right[1:]}")
 
-    def einsum(self, *operands: View, subscripts: str) -> View:
+    def einsum(self, *operands: View, subscripts: str) -> Expression:
         inputs, output = subscripts.split("->")
-        words, factors, copies = inputs.split(","), list(operands), []
+        words = inputs.split(",")
         if len(words) != 2 or any(len(set(word)) < len(word) for word in words):
             raise Uncovered("an einsum that is not a plain product of two")
         sizes: dict[str, Size] = {}
-        for word, view in zip(words, factors):
+        for word, view in zip(words, operands):
             for label, size in zip(word, view.sizes):
                 self.function.require(sizes.setdefault(label, size), "eq", size)
+        product = Product(list(map(self.same, operands)), words, output)
+        return Expression(operands[0].dtype, tuple(sizes[label] for label in output), [], lambda total: total, product)
+
+    def _multiply(self, x: Expression, product: Product, out: View) -> None:
+        factors, words, output, copies = list(product.factors), list(product.words), product.output, []
+        sizes = {label: size for word, view in zip(words, factors) for label, size in zip(word, view.sizes)}
+        sizes.update(zip(output, out.sizes))
         folded = [label for label in sizes if label not in output]
-        # An operand that is read many times is worth laying out along the result's rows.
+
+        def runs_along(i: int, label: str) -> bool:
+            return label in words[i] and factors[i].strides[words[i].index(label)] == factors[i].dtype.itemsize
+
+        # An operand that is read many times is worth laying out along the result's rows. If it is read few times,
+        # and both run along a long axis that is summed, vectors can run along that instead.
+        summed = max([guess(sizes[x]) for x in folded if runs_along(0, x) and runs_along(1, x)], default=0)
         for i, word in enumerate(words):
-            along = output[-1:] and output[-1] in word and not set(output) <= set(word)
-            if (
-                along
-                and factors[i].strides[word.index(output[-1])] != factors[i].dtype.itemsize
-                and sizes[output[-1]] != 1
-            ):
+            readings = math.prod(guess(sizes[label]) for label in output if label not in word)
+            is_across = output and output[-1] in word and sizes[output[-1]] != 1 and not runs_along(i, output[-1])
+            if is_across and not set(output) <= set(word) and summed < max(_LONG_SUM, 1.5 * readings):
                 words[i] = word.replace(output[-1], "") + output[-1]
                 factors[i] = self.copied(views.transpose(factors[i], [word.index(label) for label in words[i]]))
                 copies.append(factors[i])
-        out = self.workspace.allocate(factors[0].dtype, [sizes[label] for label in output])
         aligned = [
             view.with_axes((sizes[x], view.strides[word.index(x)] if x in word else 0) for x in (*output, *folded))
             for word, view in zip(words, factors)
         ]
-        across = {"f": "fadd", "b": "or"}.get(out.dtype.kind, "add")
-        fill(self.processor, out, aligned, arithmetic.multiply_add, Fold([sizes[x] for x in folded], 0, across))
+        dtype = factors[0].dtype
+        across = {"f": "fadd", "b": "or"}.get(dtype.kind, "add")
+        fold = Fold([sizes[label] for label in folded], 0, across, dtype, x.compute, x.leaves, is_product=True)
+        fill(self.processor, out, aligned, arithmetic.multiply_add, fold)
         self.workspace.release(*copies)
+
+    def arange(self, length: View) -> View:
+        integer = Vector(self.function, INT64, 1)
+        out = self.workspace.allocate(INT64, [self._bounded(length)])
+        each_index(self.function, out.sizes, lambda i: out.at(0, i).store(integer.filled(i)))
+        return out
+
+    def random_bits(self, key: View, counters: View) -> Expression:
+        words = [self.expression(key.at(0, i), counters.sizes) for i in (0, 1)]
+        return joined(arithmetic.threefry, counters.dtype, [*words, self.expression(counters)])
+
+    def argsort(self, x: View, axis: int) -> View:
+        out, spare = self.workspace.allocate(INT64, x.sizes), self.workspace.allocate(INT64, [x.sizes[axis]])
+        keys, orders = (views.transpose(y, [*replace_axis(tuple(range(len(x.sizes))), axis), axis]) for y in (x, out))
+        each_index(self.function, keys.sizes[:-1], lambda *row: order_row(keys.at(0, *row), orders.at(0, *row), spare))
+        self.workspace.release(spare)
         return out
 
     def reshape(self, x: View, shape: Sequence[Size]) -> View:
@@ -170,12 +286,16 @@ class Operations:
     def _count(self, sizes: Sequence[Size]) -> Size:
         return self.function.multiply(sizes[0], self._count(sizes[1:])) if sizes else 1
 
-    def concatenate(self, *parts: View, axis: int) -> View:
+    def concatenate(self, *parts: View | Expression, axis: int) -> View:
         lengths = [views.known(part.sizes[axis]) for part in parts]
         out = self.workspace.allocate(parts[0].dtype, replace_axis(parts[0].sizes, axis, sum(lengths)))
+        targets: dict[Any, View] = {}
         for i, part in enumerate(parts):
-            target = views.slice(out, axis, sum(lengths[:i]), sum(lengths[: i + 1]), 1)
-            self.copy(views.ensure_shape(part, target.sizes), target)
+            target = views.ensure_shape(views.slice(out, axis, sum(lengths[:i]), sum(lengths[: i + 1]), 1), part.sizes)
+            if isinstance(part, Expression) and part not in targets:
+                targets[part] = self.written(part, target)
+            else:
+                self.copy(targets.get(part, part), target)  # type: ignore[arg-type]
         return out
 
     def pad(self, x: View, widths: Sequence[tuple[int, int]]) -> View:

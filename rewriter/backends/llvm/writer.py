@@ -8,13 +8,16 @@ A sequence's table is followed by those of its elements.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rewriter.backends.llvm import views
 from rewriter.backends.llvm.arithmetic import cast
+from rewriter.backends.llvm.expressions import Expression, joined
 from rewriter.backends.llvm.ir import Function, Size, Uncovered
-from rewriter.backends.llvm.loops import Processor, fill
+from rewriter.backends.llvm.loops import Processor
 from rewriter.backends.llvm.memory import View, Workspace
 from rewriter.backends.llvm.operations import Operations
 from rewriter.graph.costs import estimate
@@ -57,12 +60,17 @@ class Writer:
             lane, tables = function.add("%first", index), itertools.count()
             given = [self._reader(value.type_, tables)(lane) for value in inputs]
             self._constants = dict(zip(self.constants, given[len(inputs) - len(self.constants) :]))
-            for type_, is_summed, result in zip(self.result_types, summed, self._routine(routine, given)):
-                target = self._reader(type_, tables)(lane)
+            results = self._routine(routine, given, unwritten=[True] * len(summed))
+            for type_, is_summed, result in zip(self.result_types, summed, results):
+                target, x = self._reader(type_, tables)(lane), self.operations.expression(result)
                 if is_summed:
-                    fill(processor, target, [target, result], lambda total, x: total + cast(x, total.dtype))
-                else:
-                    self.operations.copy(result, target)
+                    x = self.operations.flattened(x) if x.product else x
+                    x = joined(
+                        lambda total, y: total + cast(y, total.dtype),
+                        target.dtype,
+                        [self.operations.expression(target), x],
+                    )
+                self.operations.written(x, target)
 
         function.loop("%count", 1, client)
         self.text = function.text("run", "i64 %first, i64 %count, ptr %tables, ptr %buffers, i64 %bound")
@@ -85,29 +93,55 @@ class Writer:
 
         return read
 
-    def _routine(self, routine: Routine, inputs: Sequence[Any]) -> list[Any]:
-        """The results, each held once for the caller."""
+    def _routine(
+        self, routine: Routine, inputs: Sequence[Any], variables: int = 0, unwritten: Sequence[bool] = ()
+    ) -> list[Any]:
+        """The results, each held once for the caller. Those that may be `unwritten` can be expressions.
+
+        The first few inputs may be a loop's `variables`, which the first few results will replace.
+        """
         known: dict[Value, Any] = {**self._constants, **dict(zip([*routine.parameters, *routine.captures], inputs))}
         last_use = {value: step for step in routine.steps for value in (*step.node.outputs, *reads(step))}
         own, results = {value for step in routine.steps for value in step.node.outputs}, set(routine.results)
+        readers = Counter([*(value for step in routine.steps for value in set(reads(step))), *routine.results])
+        takers = {value for step in routine.steps if step.node.kind == "operation" for value in step.node.inputs}
+        lazy = {value for value in (*takers, *itertools.compress(routine.results, unwritten)) if readers[value] == 1}
+        replaced, busy = dict(zip(routine.results, routine.parameters[:variables])), set(readers)
         for step in routine.steps:
             node, operands = step.node, [known[value] for value in step.node.inputs]
             bodies = [_Body(self, inner, [known[value] for value in inner.captures]) for inner in step.routines]
+            done = [x for x in dict.fromkeys([*reads(step), *node.outputs]) if last_use[x] is step and x not in results]
+            busy.difference_update(done)
             try:
                 if node.kind not in _STEPS:
                     raise Uncovered(_UNCOVERED.get(node.kind, "work that may fail, and that only some steps need"))
                 for value in itertools.filterfalse(_is_covered, [*reads(step), *node.outputs]):
                     raise Uncovered(f"the type {value.type_}")
-                known.update(zip(node.outputs, _STEPS[node.kind](self, node, operands, *bodies)))
+                if node.kind == "scan" and shape_of(node.inputs[-1])[0] == 1:
+                    made = self._scan_once(node, operands, bodies[0], [value in lazy for value in node.outputs])
+                else:
+                    made = _STEPS[node.kind](self, node, operands, *bodies)
+                self.workspace.release(*(known[value] for value in done if value in own and value not in node.outputs))
+                for value, result in zip(node.outputs, made):
+                    if isinstance(result, Expression) and value not in lazy:
+                        old = replaced.get(value)
+                        result = self._written(result, None if old is None or old in busy else known[old])
+                    known[value] = result
             except Uncovered as error:
                 error.node = node
                 raise
-            for value in dict.fromkeys([*reads(step), *node.outputs]):
-                if last_use[value] is step and value in own and value not in results:
-                    self.workspace.release(known[value])
+            self.workspace.release(*(known[value] for value in done if value in node.outputs))
         returned = [self.workspace.hold(known[value]) for value in routine.results]
         self.workspace.release(*(known[value] for value in dict.fromkeys(routine.results) if value in own))
         return returned
+
+    def _written(self, x: Expression, variable: View | None) -> View:
+        """Straight into the variable, if nothing holds that but the loop, and this reads it only where it writes."""
+        if variable and variable.buffer and (variable.sizes, variable.dtype) == (x.sizes, x.dtype):
+            in_step = [leaf for leaf in x.leaves if leaf == variable.stretched(x.sizes)]
+            if variable.buffer.holders == 1 + len(in_step):
+                return self.operations.written(x, self.workspace.hold(variable))
+        return self.operations.written(x)
 
     def _variables(self, values: Sequence[Any]) -> list[View]:
         if not all(isinstance(value, View) for value in values):
@@ -155,7 +189,7 @@ class Writer:
         left = function.add(function.word(self._fuel, 0), -min(burnt, _FUEL))
         function.require(left, "sgt", 0)
         function.lines.append(f"store i64 {left}, ptr {self._fuel}")
-        self._assign(state, step(*state))
+        self._assign(state, step(*state, variables=len(state)))
         function.jump(head)
         function.begin(done)
         return state
@@ -169,15 +203,28 @@ class Writer:
 
         def row(index: Size, _: Any) -> None:
             self._assign(
-                [*carry, *(each.at(0, index) for each in stacked)], step(*carry, *(x.at(0, index) for x in xs))
+                [*carry, *(each.at(0, index) for each in stacked)],
+                step(*carry, *(x.at(0, index) for x in xs), variables=size),
             )
 
         self.function.loop(length, 1, row)
         return carry + stacked
 
+    def _scan_once(self, node: Node, operands: list[View], step: "_Body", unwritten: list[bool]) -> list[Any]:
+        """One step needs no variables."""
+        size = node.detail
+        for x in operands[size:]:
+            self.function.require(x.sizes[0], "eq", 1)
+        results = step(*operands[:size], *(x.at(0, 0) for x in operands[size:]), unwritten=unwritten[:size])
+        return [*results[:size], *(views.expand_dims(row, 0) for row in results[size:])]
+
     def reduce(self, _: Node, operands: list[Any], step: "_Body") -> list[View]:
         sequence, state = operands[0], self._variables(operands[1:])
-        self.function.loop(sequence.length, 1, lambda i, _: self._assign(state, step(*state, *sequence.element(i))))
+        self.function.loop(
+            sequence.length,
+            1,
+            lambda i, _: self._assign(state, step(*state, *sequence.element(i), variables=len(state))),
+        )
         return state
 
     def at(self, _: Node, operands: list[Any]) -> Any:
@@ -201,8 +248,8 @@ class _Body:
     routine: Routine
     captures: Sequence[Any]
 
-    def __call__(self, *arguments: Any) -> list[Any]:
-        return self.writer._routine(self.routine, [*arguments, *self.captures])
+    def __call__(self, *arguments: Any, **options: Any) -> list[Any]:
+        return self.writer._routine(self.routine, [*arguments, *self.captures], **options)
 
 
 _UNCOVERED = {"map": "sequence_map", "keys": "federated_select"}

@@ -1,13 +1,13 @@
 """The back end that the others are priced against, and fall back on."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from rewriter.backends.batches import Batch, concatenate, take
 from rewriter.backends.interface import Backend, Price
-from rewriter.backends.numpy.machine import code_of
+from rewriter.backends.numpy.machine import Code, code_of
 from rewriter.backends.numpy.room import Overgrown, check_room, room
-from rewriter.graph.costs import BLOCK_BYTES, estimate
+from rewriter.graph.costs import BLOCK_BYTES, estimate, shared_matrices
 from rewriter.graph.routines import Routine
 
 # A block is cut up when it turns out to need the memory of more than this many.
@@ -19,10 +19,15 @@ class NumPy(Backend):
 
     def __init__(self, routine: Routine, summed: Sequence[bool] = ()) -> None:
         super().__init__(routine, summed)
-        self._code = code_of(routine)
-        self._share = cache(lambda power: int(estimate(routine, 1 << power).share()))
+        self._share = cache(
+            lambda power: int(estimate(routine, 1 << power)._replace(shared=shared_matrices(routine)).share())
+        )
         # A foreign function must not run twice, and its blocks are small.
         self._may_restart = all(node.kind != "foreign" for node in routine.nodes())
+
+    @cached_property
+    def _code(self) -> Code:
+        return code_of(self.routine)
 
     def price(self) -> Price:
         return Price(start=0, rate=1)

@@ -40,6 +40,8 @@ class Runnable(Protocol):
 
     def __call__(self, count: int, inputs: Sequence[Batch]) -> Recursion[list[Batch]]: ...
 
+    def repeated(self, size: int, count: int, inputs: Sequence[Batch]) -> Recursion[list[Batch]]: ...
+
 
 class Abandoned(BaseException):
     """Ends a thread's work once its run has failed or been interrupted."""
@@ -71,6 +73,7 @@ def _while(node: Node, test: Runnable, step: Runnable, count: int, batches: list
     state, for_test, for_step = batches[:size], batches[size : size + test.captured], batches[size + test.captured :]
     lanes = np.arange(count)
     parts: list[tuple[Array, list[Batch]]] = []
+    is_own = False
     while True:
         check_abandoned()
         (going,) = yield test(len(lanes), state + for_test)
@@ -79,9 +82,11 @@ def _while(node: Node, test: Runnable, step: Runnable, count: int, batches: list
                 return assemble([*parts, (lanes, state)])
             done, going = np.flatnonzero(~going), np.flatnonzero(going)
             parts.append((lanes[done], take(state, done)))
-            lanes, state = lanes[going], take(state, going)
+            lanes, state, is_own = lanes[going], take(state, going), False
             for_test, for_step = take(for_test, going), take(for_step, going)
-        state = yield step(len(lanes), state + for_step)
+        inputs = state + for_step
+        state = yield step.repeated(size, len(lanes), inputs) if is_own else step(len(lanes), inputs)
+        is_own = True
         check_room(node.outputs, state)
 
 
@@ -99,7 +104,8 @@ def _scan(node: Node, step: Runnable, count: int, batches: list[Batch]) -> Recur
     rows = []
     for i in range(lengths[0]):
         check_abandoned()
-        results = yield step(count, [*carry, *[x[:, i] for x in xs], *captures])
+        inputs = [*carry, *[x[:, i] for x in xs], *captures]
+        results = yield step.repeated(size, count, inputs) if i else step(count, inputs)
         carry = results[:size]
         check_room(node.outputs, carry)
         rows.append(results[size:])
@@ -142,11 +148,14 @@ def fold(
     lengths, parts = sequences.lengths, []
     for i in range(lengths[0]):
         check_abandoned()
+        # The state of the lanes that end may be one that the others share.
+        is_own = i > 0 and lengths[count - 1] > i
         if lengths[count - 1] <= i:
             going = int(np.count_nonzero(lengths[:count] > i))
             parts.append((lanes[going:count], take(state, slice(going, count))))
             count, state, captures = going, take(state, slice(going)), take(captures, slice(going))
-        state = yield step(count, state + take(sequences.pool, sequences.starts[:count] + i) + captures)
+        inputs = state + take(sequences.pool, sequences.starts[:count] + i) + captures
+        state = yield step.repeated(len(state), count, inputs) if is_own else step(count, inputs)
     return assemble([(lanes[:count], state), *reversed(parts)])
 
 

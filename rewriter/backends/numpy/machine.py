@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from itertools import compress
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,20 +18,33 @@ from rewriter.backends.batches import (
     tensors,
     uniform_groups,
 )
+from rewriter.backends.lifetimes import Lifetimes, is_fresh
 from rewriter.backends.numpy.control import CONTROL
 from rewriter.backends.numpy.room import check_room, room
+from rewriter.backends.updates import with_updates
 from rewriter.graph.nodes import Node, Value, shape_of
 from rewriter.graph.routines import Routine, reads
 from rewriter.language.limits import MAX_RANK
 from rewriter.language.traversal import Recursion, trampoline
-from rewriter.ops import Array, Op
+from rewriter.ops import Array, Attribute, Op
+from rewriter.ops.batching import for_one
+
+# From an operation, its attributes and the number of an operand that it may write over: its batched form.
+Kernels: TypeAlias = Callable[[Op, dict[str, Attribute], int | None], Callable[..., Any]]
 
 
 class Code:
-    """A routine, ready to run. Calling it gives a `Recursion`, so that routines nest to any depth."""
+    """A routine, ready to run. Calling it gives a `Recursion`, so that routines nest to any depth.
 
-    def __init__(self, routine: Routine, inner: dict[Routine, "Code"]) -> None:
+    It may write over the parameters that are `donated`.
+    """
+
+    def __init__(
+        self, routine: Routine, inner: dict[Routine, "Code"], kernels: Kernels, donated: Sequence[Value] = ()
+    ) -> None:
         self.captured = len(routine.captures)
+        self._routine, self._inner, self._kernels = routine, inner, kernels
+        self._repeated: Code | None = None
         inputs = [*routine.parameters, *routine.captures]
         self._may_be_ragged = not all(value.is_static for value in inputs)
         self._registers: list[Batch] = []
@@ -42,22 +56,21 @@ class Code:
                 self._registers.append(value.constant)
             return register[value]
 
-        last_use = {value: step for step in routine.steps for value in reads(step)}
-        scratch = _scratch(routine)
-        for value in routine.results:
-            last_use.pop(value, None)
+        lifetimes, owned = Lifetimes(routine), set(donated)
         self._steps: list[tuple[Callable[..., Any], list[int], Any, list[int]]] = []
         self._operations: dict[int, Node] = {}
         # Inputs are grouped by shape first, so only these can be ragged.
         uneven: set[Value] = set()
-        for step in routine.steps:
+        for index, step in enumerate(routine.steps):
             node, operands = step.node, reads(step)
             if node.kind != "operation" or node.detail.op.shape_from_values or not uneven.isdisjoint(operands):
                 uneven.update(value for value in node.outputs if not value.is_static)
-            dying = [value for value in operands if last_use.get(value) is step]
+            dying = [value for value in operands if lifetimes.read[value] == index]
             function: Callable[..., Any]
             if node.kind == "operation":
-                function = _operation(node, [x for x in dying if x in scratch], uneven.isdisjoint(operands))
+                spare = [value for value in dying if value in owned and lifetimes.ends_at(value, index)]
+                function = _operation(node, kernels, spare, uneven.isdisjoint(operands))
+                owned.update(node.outputs if is_fresh(node) else ())
                 output = find(node.outputs[0])
                 self._operations[output] = node
                 self._steps.append((function, list(map(find, operands)), output, list(map(find, dying))))
@@ -65,7 +78,19 @@ class Code:
                 function = partial(CONTROL[node.kind], node, *[inner[each] for each in step.routines])
                 outputs = list(map(find, node.outputs))
                 self._steps.append((function, list(map(find, operands)), outputs, list(map(find, dying))))
+                if node.kind == "scan" and node.bodies[0].certain:
+                    owned.update(compress(node.outputs[: node.detail], inner[step.routines[0]]._handed_over))
         self._results = list(map(find, routine.results))
+        self._handed_over: list[bool] = lifetimes.handed_over(routine, owned.difference(donated))
+
+    def repeated(self, size: int, count: int, inputs: Sequence[Batch]) -> Recursion[list[Batch]]:
+        """A call whose first `size` inputs are the first results of the call before, which nothing else holds."""
+        if self._may_be_ragged and any(map(is_ragged, inputs)):
+            return self(count, inputs)
+        if self._repeated is None:
+            donated = list(compress(self._routine.parameters[:size], self._handed_over))
+            self._repeated = Code(self._routine, self._inner, self._kernels, donated) if donated else self
+        return self._repeated._uniform(count, inputs)
 
     def __call__(self, count: int, inputs: Sequence[Batch]) -> Recursion[list[Batch]]:
         if self._may_be_ragged and self._steps and any(map(is_ragged, inputs)):
@@ -100,43 +125,39 @@ class Code:
         return list(map(read, self._results))
 
 
-def code_of(routine: Routine) -> Code:
+def numpy_kernel(op: Op, attributes: dict[str, Attribute], spare: int | None) -> Callable[..., Any]:
+    batched = op.batched or op.batched_if_uniform
+    assert batched is not None
+    batched = partial(batched, **attributes) if attributes else batched
+    return partial(_in_place, batched, spare) if spare is not None and op.takes_out else batched
+
+
+def code_of(routine: Routine, kernels: Kernels = numpy_kernel) -> Code:
     codes: dict[Routine, Code] = {}
-    for each in routine.nested():
-        codes[each] = Code(each, codes)
+    for each in (routine := with_updates(routine)).nested():
+        codes[each] = Code(each, codes, kernels)
     return codes[routine]
 
 
-def _scratch(routine: Routine) -> set[Value]:
-    """The values whose buffers may be overwritten at their last use: made here, and seen through no view."""
-    made: set[Value] = set()
-    viewed: set[Value] = set()
-    for step in routine.steps:
-        op = step.node.detail.op if step.node.kind == "operation" else None
-        if op and (op.takes_out or op.fresh):
-            made.update(step.node.outputs)
-        else:
-            viewed.update(reads(step))
-    return made.difference(viewed)
-
-
-def _operation(node: Node, spare: list[Value], even: bool) -> Callable[..., Array]:
+def _operation(node: Node, kernels: Kernels, spare: list[Value], even: bool) -> Callable[..., Array]:
     op: Op = node.detail.op
     attributes = dict(node.detail.attributes)
-    batched = op.batched or op.batched_if_uniform
-    if any(len(shape_of(value)) == MAX_RANK for value in node.inputs):
-        batched = None  # Some of NumPy's functions have no room for one more axis.
-    if batched and attributes:
-        batched = partial(batched, **attributes)
-    spare = [value for value in spare if value.type_ is node.outputs[0].type_]
-    if batched and spare and op.takes_out and op.elementwise:
-        batched = partial(_in_place, batched, node.inputs.index(spare[0]))
-    if batched and op.batched and even:
-        return batched
     kernel = partial(op.kernel, **attributes)
+    # Some of NumPy's functions have no room for one more axis.
+    is_batched = (op.batched or op.batched_if_uniform) and all(len(shape_of(x)) < MAX_RANK for x in node.inputs)
+    batched = kernels(op, attributes, None) if is_batched else None
     if op.shape_from_values and not node.outputs[0].is_static:
         return partial(_within_room, node.outputs[0], batched, kernel)
-    return partial(_any_shapes, batched, kernel)
+    if not (batched and op.batched):
+        return partial(_any_shapes, batched, kernel)
+    # What is not elementwise may still read its other operands while it writes over its first.
+    targets = node.inputs if op.elementwise else node.inputs[: node.inputs.count(node.inputs[0]) == 1]
+    target = next((i for i, x in enumerate(targets) if x in spare and x.type_ is node.outputs[0].type_), None)
+    whole = kernels(op, attributes, target)
+    if even:
+        return whole
+    alone = kernel if kernels is numpy_kernel else for_one(batched)
+    return lambda *xs: _any_shapes(batched, alone, *xs) if any(map(is_ragged, xs)) else whole(*xs)
 
 
 def _own_error(node: Node, operands: list[Array]) -> Exception | None:
@@ -150,7 +171,7 @@ def _own_error(node: Node, operands: list[Array]) -> Exception | None:
 
 def _in_place(batched: Callable[..., Array], target: int, *operands: Array) -> Array:
     out = operands[target]
-    if len(out) >= len(operands[0]) and len(out) >= len(operands[-1]):
+    if len(out) >= max(map(len, operands)):
         try:
             return batched(*operands, out=out)
         except ValueError:

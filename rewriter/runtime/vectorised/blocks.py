@@ -6,13 +6,13 @@ that each block holds few shapes.
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rewriter.backends.batches import Batch, take
-from rewriter.graph.costs import BLOCK_BYTES, Cost, size_in_bytes
+from rewriter.graph.costs import Cost, size_in_bytes
 from rewriter.language.types import TensorType, leaves
 from rewriter.ops import Array
 from rewriter.runtime.cohort import Shard
@@ -35,6 +35,8 @@ class Window:
     cost: Cost
     # The lanes of each block, or None for all in order.
     blocks: Sequence[Array | None] = (None,)
+    # How much of a block's memory each lane takes, if blocks were made larger than that allows.
+    shares: Array | None = None
 
 
 class Block(NamedTuple):
@@ -51,24 +53,41 @@ class Block(NamedTuple):
     def batches(self) -> list[Batch]:
         return self.window.batches if self.lanes is None else take(self.window.batches, self.lanes)
 
+    @property
+    def parts(self) -> int:
+        """In how many turns its clients fit in memory."""
+        shares = self.window.shares
+        total = 0 if shares is None else (shares if self.lanes is None else shares[self.lanes]).sum()
+        return int(np.clip(round(total), 1, self.size))
+
     def positions(self) -> Array:
         clients = self.window.start + (np.arange(self.size) if self.lanes is None else self.lanes)
         return np.stack([np.full(self.size, self.shard.index or 0), clients], axis=1, dtype=np.int64)
 
 
-def windows(
-    shard: Shard, again: Sequence[bool], cost: Callable[[int], Cost], most: int, block_size: int | None, retained: int
-) -> Iterator[Window]:
-    """Reads a loaded shard.
+class Sizing(NamedTuple):
+    """`cost` is a client's, given its largest unknown dimension.
 
-    `cost` is a client's, given its largest unknown dimension. A block has `block_size` clients if that is given, and
-    otherwise at most `most`. Each client leaves `retained` bytes until its window is done.
+    A block has `clients` if that is given, and otherwise at most `most`, in about `memory` bytes. Each client leaves
+    `retained` bytes until its window is done.
     """
+
+    cost: Callable[[int], Cost]
+    clients: int | None
+    most: int
+    memory: int
+    retained: int
+
+
+def windows(shard: Shard, again: Sequence[bool], sizing: Sizing) -> Iterator[Window]:
+    """Reads a loaded shard."""
     readers = [Reader(argument, shard, later) for argument, later in zip(shard.arguments, again)]
     types = [leaf for reader in readers for leaf in leaves(reader.member)]
     uniform = all(isinstance(leaf, TensorType) and None not in leaf.shape for leaf in types)
     each = sum(size_in_bytes(leaf, 0) for leaf in types)
-    wanted = block_size or max(1, min(most, int(BLOCK_BYTES // (cost(0).share(each) + 1))))
+    cost = sizing.cost(0)
+    wanted = sizing.clients or max(1, min(sizing.most, int(sizing.memory // (cost.queued_share(each) + 1))))
+    is_queued = not sizing.clients and cost.queued_share(each) < cost.share(each)
     start, wanted = 0, wanted if uniform else _GROWTH
     while True:
         parts = [reader.read(wanted) for reader in readers]
@@ -80,10 +99,13 @@ def windows(
         batches = [batch for _, columns in parts for batch in columns]
         last = count < wanted
         if count and uniform:
-            yield Window(start, count, batches, count * each, Cost(count * cost(0).memory, count * cost(0).work))
+            shares = np.full(count, cost.share(each) / sizing.memory) if is_queued else None
+            yield Window(
+                start, count, batches, count * each, Cost(count * cost.memory, count * cost.work), shares=shares
+            )
         elif count:
-            window = _sorted(start, count, batches, *measure(batches, types, count), cost, most, block_size)
-            fitting = WINDOW_BYTES // (window.size // count + retained + 1)
+            window = _sorted(start, count, batches, *measure(batches, types, count), sizing)
+            fitting = WINDOW_BYTES // (window.size // count + sizing.retained + 1)
             wanted = max(_GROWTH // 4, min(wanted * _GROWTH, WINDOW_CLIENTS, fitting))
             yield window
         if last:
@@ -91,26 +113,21 @@ def windows(
         start += count
 
 
-def _sorted(
-    start: int,
-    count: int,
-    batches: list[Batch],
-    sizes: Array,
-    largest: Array,
-    cost: Callable[[int], Cost],
-    most: int,
-    block_size: int | None,
-) -> Window:
+def _sorted(start: int, count: int, batches: list[Batch], sizes: Array, largest: Array, sizing: Sizing) -> Window:
     # Costs are worked out for powers of two alone.
     powers = np.frexp(np.maximum(largest - 1, 0))[1]
-    memory, work = np.zeros(count), 0
+    memory, queued, work = np.zeros(count), np.zeros(count), 0
     for power in np.unique(powers).tolist():
-        lanes, each = powers == power, cost(1 << power)
-        memory[lanes], work = each.share(sizes[lanes]), work + each.work * int(lanes.sum())
-    total = Cost(int(memory.sum()), work)
+        lanes, each = powers == power, sizing.cost(1 << power)
+        memory[lanes], queued[lanes] = each.share(sizes[lanes]), each.queued_share(sizes[lanes])
+        work += each.work * int(lanes.sum())
     order = np.argsort(sizes, kind="stable")
-    shares = np.maximum(memory[order] / BLOCK_BYTES, 1 / most)
-    numbers = np.arange(count) // block_size if block_size else (np.cumsum(shares) - shares).astype(np.int64)
+    shares = np.maximum(queued[order] / sizing.memory, 1 / sizing.most)
+    numbers = np.arange(count) // sizing.clients if sizing.clients else (np.cumsum(shares) - shares).astype(np.int64)
     ends = [0, *(np.flatnonzero(np.diff(numbers)) + 1), count]
     blocks = [order[first:last] for first, last in itertools.pairwise(ends)]
-    return Window(start, count, batches, int(sizes.sum()), total, blocks if len(blocks) > 1 else (None,))
+    window = Window(start, count, batches, int(sizes.sum()), Cost(int(memory.sum()), work))
+    is_queued = not sizing.clients and (queued < memory).any()
+    return replace(
+        window, blocks=blocks if len(blocks) > 1 else (None,), shares=memory / sizing.memory if is_queued else None
+    )

@@ -1,20 +1,35 @@
 """What a sink does with the clients' items: makes a state of each block, merges states, and finishes."""
 
+import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rewriter.backends.batches import Batch, Sequences, Total, concatenate, spread, take, to_members
+from rewriter.backends.batches import (
+    Batch,
+    Sequences,
+    Total,
+    concatenate,
+    is_ragged,
+    spread,
+    take,
+    to_members,
+    uniform_groups,
+)
 from rewriter.backends.numpy.control import Runnable, fold
 from rewriter.graph.nodes import Node
 from rewriter.language.traversal import Recursion, trampoline
 from rewriter.language.types import StructType, TensorType
-from rewriter.ops import Array
+from rewriter.ops import OPS, Array, Op
+from rewriter.ops.einsum import contracted
 from rewriter.runtime.vectorised import laws
 
 # How many clients in a row one lane of a fold takes.
 _GROUP = 16
+# From this many elements, a sum of floats is kept once and added to in place.
+_LARGE_SUM = 1 << 14
 
 
 class Collector:
@@ -49,15 +64,24 @@ class Collector:
 class Reduction(Collector):
     """One operation over all items, and last over `zero`. Sums of floats are kept in float64."""
 
+    @property
+    def op(self) -> Op:
+        return self.node.detail  # type: ignore[no-any-return]
+
+    @property
+    def is_large_sum(self) -> bool:
+        is_sum = self.op.folds is np.add and self.type_.dtype.kind == "f"
+        return is_sum and math.prod(size or 0 for size in self.type_.shape) >= _LARGE_SUM
+
     def collect(self, count: int, items: list[Batch]) -> Array:
-        op, dtype, (batch,) = self.node.detail, self.type_.dtype, items
-        if isinstance(batch, Total):
-            return batch.value
+        op, dtype, (batch,) = self.op, self.type_.dtype, items
+        assert op.folds is not None
+        if op.folds is np.add and dtype.kind == "f":
+            return addend(batch, count) if self.is_large_sum else addend(batch, count).astype(np.float64, copy=False)
         if op.folds is np.add and dtype.kind != "b":
-            wide = np.dtype(np.float64) if dtype.kind == "f" else dtype
             if len(batch) < count:
-                return batch[0].astype(wide) * np.array(count).astype(wide)  # type: ignore[no-any-return]
-            return _reduce(np.add, batch, dtype=wide, initial=wide.type(-0.0))
+                return batch[0].astype(dtype) * np.array(count).astype(dtype)  # type: ignore[no-any-return]
+            return _reduce(np.add, batch, dtype=dtype)
         result = _reduce(op.folds, spread(batch, count), dtype=dtype)
         if op.kernel is not op.folds and dtype.kind == "f" and not result.all():
             # NumPy does not tell 0.0 from -0.0.
@@ -67,16 +91,59 @@ class Reduction(Collector):
         return result
 
     def merge(self, first: Array, second: Array) -> Array:
-        return np.asarray(self.node.detail.kernel(np.asarray(first), np.asarray(second)))
+        return np.asarray(self.op.kernel(np.asarray(first), np.asarray(second)))
 
     def finish(self, state: Array | None) -> list[Batch]:
         (zero,) = self.held
-        return [zero if state is None else self.merge(zero[0, ...], state).astype(zero.dtype)[np.newaxis]]
+        return [zero if state is None else self.merge(zero[0, ...], state).astype(zero.dtype, copy=False)[np.newaxis]]
 
     def doubt(self, count: int, items: list[Batch]) -> str | None:
         zero = self.held[0][0, ...]
-        counts_again = not np.array_equal(self.merge(zero, zero), zero, equal_nan=True)
+        counts_again = zero.any() and not np.array_equal(self.merge(zero, zero), zero, equal_nan=True)
         return laws.not_an_identity(zero) if counts_again else None
+
+
+class Product(Reduction):
+    """A sum of products of two factors. A block's is one product, in the factors' dtype."""
+
+    op = OPS["add"]
+
+    def collect(self, count: int, items: list[Batch]) -> Array:
+        lane = next(letter for letter in string.ascii_letters if letter not in self.node.detail)
+        subscripts, total = lane + self.node.detail.replace(",", f",{lane}"), RunningSum()
+        groups = (
+            [(len(lanes), own) for lanes, own in uniform_groups(items, count)] if any(map(is_ragged, items)) else []
+        )
+        for size, factors in groups or [(count, items)]:
+            product = contracted(*(spread(x, size)[np.newaxis] for x in factors), subscripts=subscripts)[0]
+            if self.is_large_sum and not groups:
+                return product  # type: ignore[no-any-return]
+            total.add(product)
+        return np.asarray(total.root())
+
+
+def addend(batch: Batch, count: int) -> Array:
+    """The sum of a batch of floats over its lanes: in float64, unless there is nothing to add."""
+    if isinstance(batch, Total):
+        return batch.value
+    if count == 1:
+        return batch[0, ...]  # type: ignore[no-any-return]
+    if len(batch) < count:
+        return np.asarray(batch[0].astype(np.float64) * count)
+    return _reduce(np.add, batch, dtype=np.float64, initial=-0.0)
+
+
+class RunningSum:
+    """Adds floats up as they come, in float64, in memory of its own."""
+
+    def __init__(self) -> None:
+        self._total: Array | None = None
+
+    def add(self, state: Array) -> None:
+        self._total = np.array(state, np.float64) if self._total is None else np.add(self._total, state, self._total)
+
+    def root(self) -> Array | None:
+        return self._total
 
 
 def _reduce(ufunc: np.ufunc, batch: Array, **options: Any) -> Array:
@@ -129,6 +196,9 @@ class Bound:
 
     def __call__(self, count: int, inputs: Sequence[Batch]) -> Recursion[list[Batch]]:
         return self.code(count, [*inputs, *self.captures])
+
+    def repeated(self, size: int, count: int, inputs: Sequence[Batch]) -> Recursion[list[Batch]]:
+        return self.code.repeated(size, count, [*inputs, *self.captures])
 
 
 class Fold(Collector):
@@ -183,4 +253,10 @@ class Gather(Collector):
         return [state or []]
 
 
-COLLECTORS: dict[str, type[Collector]] = {"reduction": Reduction, "secure": SecureSum, "fold": Fold, "gather": Gather}
+COLLECTORS: dict[str, type[Collector]] = {
+    "reduction": Reduction,
+    "product": Product,
+    "secure": SecureSum,
+    "fold": Fold,
+    "gather": Gather,
+}

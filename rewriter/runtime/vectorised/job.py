@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rewriter.backends.batches import Batch
+from rewriter.backends.batches import Batch, Total, concatenate, take
 from rewriter.backends.interface import Backend
+from rewriter.backends.numpy.control import check_abandoned
+from rewriter.backends.torch.backend import gpu_block_bytes
 from rewriter.graph.costs import BLOCK_BYTES, Cost
 from rewriter.graph.stages import held_inputs, item_inputs
 from rewriter.language.terms import Term
@@ -23,7 +25,7 @@ from rewriter.runtime.settings import Settings, cores
 from rewriter.runtime.vectorised import blocks
 from rewriter.runtime.vectorised.blame import blame
 from rewriter.runtime.vectorised.blocks import Block, Window
-from rewriter.runtime.vectorised.collectors import COLLECTORS, Bound, Fold
+from rewriter.runtime.vectorised.collectors import COLLECTORS, Bound, Fold, RunningSum, addend
 from rewriter.runtime.vectorised.merging import Partial, Tally, Tree
 from rewriter.runtime.vectorised.plan import Pass, Plan
 from rewriter.runtime.vectorised.reading import measure
@@ -59,7 +61,7 @@ class Job:
 
     def __reduce__(self) -> tuple[Any, ...]:
         plan, settings = self.pass_.plan, replace(self.settings, scheduler=None)
-        return _unpickle, (plan.term, plan.signature, self.pass_.index, self.held, self.again, settings)
+        return _unpickle, (plan.term, plan.signature, plan.fast_math, self.pass_.index, self.held, self.again, settings)
 
     def run(self, shard: Shard, threads: int | None = None) -> Partial:
         """Loads and runs one shard."""
@@ -111,19 +113,25 @@ class Job:
             return self._captures
 
     def _cost(self, unknown: int) -> Cost:
-        return self.pass_.cost(1 << (max(unknown, self._least_unknown) - 1).bit_length())
+        cost = self.pass_.cost(1 << (max(unknown, self._least_unknown) - 1).bit_length())
+        # A device has no cache to stay within, and takes all of a block at once.
+        return Cost(cost.memory, cost.work) if self.settings.device else cost
 
     def _partials(
         self, shards: Iterable[Shard], threads: int | None, advance: Callable[[int], None]
     ) -> Iterator[Partial]:
         tallies: deque[Tally] = deque()
-        threads = threads or self.settings.threads or (1 if self.pass_.has_foreign else cores())
+        threads = threads or self.settings.threads or (1 if self.pass_.has_foreign or self.settings.device else cores())
         always = self.settings.threads is not None and (self.settings.block_size is not None or self.pass_.has_foreign)
 
         def is_large(task: _Task) -> bool:
             return always or task.block.window.cost.memory > BLOCK_BYTES // 8
 
-        with contextlib.closing(map_in_order(self._work, self._tasks(shards, tallies), threads, is_large)) as results:
+        with contextlib.ExitStack() as stack:
+            tasks = self._tasks(
+                shards, tallies, functools.cache(lambda backend: stack.enter_context(backend.running()))
+            )
+            results = stack.enter_context(contextlib.closing(map_in_order(self._work, tasks, threads, is_large)))
             for (block, tally, _), result in results:
                 while tallies[0] is not tally:
                     yield tallies.popleft().partial()
@@ -135,20 +143,26 @@ class Job:
                 advance(block.size)
         yield from (tally.partial() for tally in tallies)
 
-    def _tasks(self, shards: Iterable[Shard], tallies: deque[Tally]) -> Iterator[_Task]:
+    def _tasks(
+        self, shards: Iterable[Shard], tallies: deque[Tally], start: Callable[[Backend], None]
+    ) -> Iterator[_Task]:
         most = _FOREIGN_BLOCK_CLIENTS if self.pass_.has_foreign else blocks.BLOCK_CLIENTS
+        device = self.settings.device or "cpu"
+        memory = BLOCK_BYTES if device == "cpu" else gpu_block_bytes(device)
+        sizing = blocks.Sizing(self._cost, self.settings.block_size, most, memory, self.pass_.retained)
         for shard in shards:
             tallies.append(tally := Tally(self.collectors))
-            read = blocks.windows(
-                shard.load(), self.again, self._cost, most, self.settings.block_size, self.pass_.retained
-            )
+            read = blocks.windows(shard.load(), self.again, sizing)
             backend, ahead = self._choose(read)
+            start(backend)
             for window in itertools.chain((ahead.popleft() for _ in range(len(ahead))), read):
                 yield from (_Task(Block(shard, window, lanes), tally, backend) for lanes in window.blocks)
 
     def _choose(self, windows: Iterator[Window]) -> tuple[Backend, deque[Window]]:
         """Reads ahead until the shard shows enough work to choose by. Earlier calls have no say, so runs repeat."""
         ahead: deque[Window] = deque()
+        if self.settings.device:
+            return self.pass_.backends.on_device(self.settings.device), ahead
         enough = self.pass_.backends.settled_at(self.settings.wishes)
         work = size = 0.0
         while work < enough and (window := next(windows, None)):
@@ -164,9 +178,31 @@ class Job:
         if self.pass_.positioned:
             inputs.append(block.positions())
         inputs += self._prepare()
-        results = backend.run(block.size, inputs)
-        each = iter(self.pass_.backends.numpy.run(block.size, inputs) if results is None else results)
+        results = backend.run(block.size, inputs) if backend.is_serial else None
+        if results is None:
+            results = self._in_turns(block, self.pass_.backends.numpy if backend.is_serial else backend, inputs)
+        each = iter(results)
         return [[next(each) for _ in item_inputs(sink)] for sink in self.pass_.sinks]
+
+    def _in_turns(self, block: Block, backend: Backend, inputs: list[Batch]) -> list[Batch]:
+        """Runs a block in as many parts as its memory needs. What is only summed is added up after each."""
+
+        def run(count: int, batches: list[Batch]) -> list[Batch]:
+            results = backend.run(count, batches)
+            return self.pass_.backends.numpy.run(count, batches) if results is None else results
+
+        if block.parts == 1:
+            return run(block.size, inputs)
+        totals, kept = [RunningSum() if only else None for only in backend.summed], []
+        for start, stop in itertools.pairwise(block.size * part // block.parts for part in range(block.parts + 1)):
+            check_abandoned()
+            results = run(stop - start, take(inputs, slice(start, stop)))
+            for total, batch in zip(totals, results):
+                if total:
+                    total.add(addend(batch, stop - start))
+            kept.append((stop - start, [batch for total, batch in zip(totals, results) if not total]))
+        joined = iter(concatenate(kept))
+        return [Total(np.asarray(total.root())) if total else next(joined) for total in totals]
 
     def _work(self, task: _Task) -> list[Any]:
         with np.errstate(all="ignore"):
@@ -180,5 +216,5 @@ class Job:
 _plan = functools.lru_cache(maxsize=8)(Plan)
 
 
-def _unpickle(term: Term, signature: FunctionType, index: int, *others: Any) -> Job:
-    return Job(_plan(term, signature).passes[index], *others)
+def _unpickle(term: Term, signature: FunctionType, fast_math: bool, index: int, *others: Any) -> Job:
+    return Job(_plan(term, signature, fast_math).passes[index], *others)

@@ -1,16 +1,19 @@
 """A whole program as one routine for the server, some of whose steps are passes over the clients."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from rewriter.backends.choice import Choice
 from rewriter.backends.numpy.machine import code_of
-from rewriter.graph.costs import Cost, estimate, size_in_bytes
+from rewriter.backends.torch.backend import Torch
+from rewriter.graph.costs import Cost, estimate, shared_matrices, size_in_bytes
 from rewriter.graph.federated import FederatedLowering
 from rewriter.graph.nodes import Node, Value
+from rewriter.graph.products import sum_factors
 from rewriter.graph.routines import Routine, schedule
 from rewriter.graph.stages import held_inputs, item_inputs, keep_foreign_results, reach, stages_of
 from rewriter.language.terms import Term
@@ -20,11 +23,13 @@ from rewriter.language.types import FunctionType, StructType, TensorType
 class Plan:
     """`server` takes the call, which it hands to each pass, and then the leaves of `parameters`."""
 
-    def __init__(self, term: Term, signature: FunctionType) -> None:
-        self.term, self.signature = term, signature
+    def __init__(self, term: Term, signature: FunctionType, fast_math: bool = False) -> None:
+        self.term, self.signature, self.fast_math = term, signature, fast_math
         graph = FederatedLowering(term, signature.parameter, signature.result)
         self.parameters = [value.type_ for value in graph.parameters]
         self.weights = _weights_of_means(graph.results)
+        if fast_math:
+            sum_factors(graph.results)
         stages = stages_of(graph.results) or [[]] * bool(graph.client_arguments)
         kept = keep_foreign_results(graph, stages)
         self.passes = [Pass(self, graph, index, sinks, kept) for index, sinks in enumerate(stages)]
@@ -39,7 +44,9 @@ class Plan:
                 node.outputs += sink.outputs
                 for value in sink.outputs:
                     value.node = node
-        self.server = code_of(schedule([first, *graph.parameters], [call, *graph.results]))
+        server = schedule([first, *graph.parameters], [call, *graph.results])
+        # It runs once in a call, which would never repay machine code.
+        self.server, self.server_cost = Choice(server, (), among=[Torch]), cache(partial(estimate, server))
 
 
 class Pass:
@@ -78,7 +85,9 @@ class Pass:
         self.backends = Choice(self.routine, [_sums_floats(sink) for sink in sinks for _ in item_inputs(sink)])
         nodes = prelude.nodes()
         self.has_foreign = any(node.kind == "foreign" for node in nodes)
-        self.uses_blas = any(x.kind == "operation" and x.detail.op.uses_blas for x in nodes)
+        self.uses_blas = any(
+            x.kind == "product" or (x.kind == "operation" and x.detail.op.uses_blas) for x in (*nodes, *sinks)
+        )
         self.retained = sum(
             size_in_bytes(x.type_, 0) for sink in sinks if sink.kind == "fold" for x in item_inputs(sink)
         )
@@ -86,8 +95,16 @@ class Pass:
 
     def _cost(self, unknown: int) -> Cost:
         own = estimate(self.routine, unknown)
-        # A lane of a fold serves many clients.
-        return own._replace(memory=own.memory + sum(estimate(body, unknown).memory for body in self._bodies) // 16)
+        sizes = [size_in_bytes(value.type_, unknown) for value in self.routine.results]
+        summed = sum(compress(sizes, self.backends.numpy.summed))
+        products = sum(size_in_bytes(sink.outputs[0].type_, 0) for sink in self.sinks if sink.kind == "product")
+        return own._replace(
+            # A lane of a fold serves many clients.
+            memory=own.memory + sum(estimate(body, unknown).memory for body in self._bodies) // 16,
+            shared=shared_matrices(self.routine),
+            summed=summed + products,
+            kept=sum(sizes) - summed,
+        )
 
     def __call__(self, batches: list[Any]) -> list[Any]:
         (call,), held, kept = batches[0], batches[1 : 1 + len(self.held)], batches[1 + len(self.held) :]

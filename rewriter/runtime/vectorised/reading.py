@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rewriter.backends.batches import Batch, Sequences, concatenate, is_ragged, ragged
+from rewriter.backends.batches import Batch, Resident, Sequences, concatenate, is_ragged, ragged
 from rewriter.language.limits import MAX_RANK
 from rewriter.language.types import SequenceType, StructType, TensorType, Type, leaves
 from rewriter.language.values import copied
@@ -95,6 +95,8 @@ def _from_columns(arrays: Any, type_: Type) -> list[Batch]:
         pool = _from_columns(_pooled(arrays), type_.element) if length else []
         return [Sequences.packed(np.full(count, length), pool)]
     assert isinstance(type_, TensorType)
+    if isinstance(arrays, Resident):
+        return [arrays]
     return [np.ascontiguousarray(arrays if arrays.dtype == type_.dtype else cast(arrays, type_, arrays))]
 
 

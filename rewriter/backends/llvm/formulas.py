@@ -1,0 +1,44 @@
+"""Coarse operations as the steps of their formulas."""
+
+from collections.abc import Collection, Sequence
+
+from rewriter.graph.building import NodeBuilder
+from rewriter.graph.nodes import Node, Value, nodes_of, shape_of
+from rewriter.graph.routines import Routine, Step
+from rewriter.language.traversal import postorder
+from rewriter.ops import OPS, Attribute, Op
+from rewriter.ops.builders import Symbol
+
+
+def _is_spelled_out(op: Op) -> bool:
+    """Convolution and pooling are better left to a library, and a loop to `islands.py`."""
+    return callable(op.formula) and "stride" not in op.attributes
+
+
+def is_for_library(node: Node) -> bool:
+    return node.kind == "operation" and bool(node.detail.op.formula) and not _is_spelled_out(node.detail.op)
+
+
+class Expander(NodeBuilder):
+    def _operation(self, name: str, operands: list[Symbol], attributes: dict[str, Attribute]) -> Symbol:
+        if _is_spelled_out(OPS[name]):
+            return OPS[name].formula(self, *operands, **attributes)  # type: ignore[no-any-return]
+        return super()._operation(name, operands, attributes)
+
+
+def steps_to(results: Sequence[Value], given: Collection[Value]) -> list[Step]:
+    nodes = postorder(nodes_of(results), lambda node: nodes_of(x for x in node.inputs if x not in given))
+    return list(map(Step, nodes))
+
+
+def spelled_out(routine: Routine) -> list[Step]:
+    b, steps = Expander(), []
+    for step in routine.steps:
+        node = step.node
+        if node.kind == "operation" and _is_spelled_out(node.detail.op):
+            result = b.apply(node.detail.op.name, *map(b.symbol, node.inputs), **dict(node.detail.attributes))
+            steps += steps_to([b.ensure_shape(result, shape=shape_of(node.outputs[0])).handle], node.inputs)
+            steps[-1].node.outputs = node.outputs
+        else:
+            steps.append(step)
+    return steps

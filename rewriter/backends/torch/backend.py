@@ -1,0 +1,72 @@
+"""The NumPy back end's machine, with PyTorch's kernels in it."""
+
+import contextlib
+from collections.abc import Sequence
+
+from rewriter import extras
+from rewriter.backends.batches import Batch
+from rewriter.backends.interface import Declined, Price
+from rewriter.backends.numpy.backend import NumPy
+from rewriter.backends.numpy.machine import code_of
+from rewriter.graph.costs import TYPICAL_SIZE, estimate, has_windows
+from rewriter.graph.routines import Routine
+
+# Importing PyTorch takes as long as NumPy takes over ten times this many elements. Ten calls share that.
+_START = 150_000_000
+# A product does this many scalar operations while NumPy goes over one element.
+_OPERATIONS_PER_ELEMENT = 50
+# The share of NumPy's time that it takes: with convolution or pooling, and without.
+_RATE_WITH_WINDOWS, _RATE = 0.2, 0.6
+# Estimates leave out the libraries' workspaces and copies, so a block is a small part of a GPU's memory.
+_BLOCKS_PER_GPU = 8
+# Steps that average less arithmetic than this gain nothing.
+_LEAST_ARITHMETIC = 20_000
+
+
+class Torch(NumPy):
+    """With a `device`, tensors stay there between operations. Without `native`, it uses no machine code of ours."""
+
+    name = "torch"
+
+    def __init__(
+        self, routine: Routine, summed: Sequence[bool] = (), device: str | None = None, native: bool = True
+    ) -> None:
+        super().__init__(routine, summed)
+        self.device, self.native = device, native
+
+    def price(self) -> Price:
+        cost, nodes = estimate(self.routine, TYPICAL_SIZE), self.routine.nodes()
+        has_products = any(node.kind == "operation" and node.detail.op.uses_blas for node in nodes)
+        if not has_products or cost.arithmetic < _LEAST_ARITHMETIC * len(nodes):
+            raise Declined("NumPy is as quick where there are no large products or convolutions")
+        windows = has_windows(self.routine)
+        # NumPy's time goes to arithmetic too, and to copying out windows, which `work` leaves out.
+        slowness = 1 + cost.arithmetic / _OPERATIONS_PER_ELEMENT / cost.work * (4 if windows else 1)
+        return Price(_START / slowness, _RATE_WITH_WINDOWS if windows else _RATE)
+
+    def prepare(self) -> None:
+        if not extras.installed("torch"):
+            raise Declined("the extra `torch` is not installed")
+        from rewriter.backends.torch.dispatch import Dispatcher
+
+        self._dispatcher = Dispatcher(self.routine, self.device, self.native)
+        self._code = code_of(self.routine, self._dispatcher.bind)
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return self._dispatcher.running()
+
+    def run(self, count: int, inputs: Sequence[Batch]) -> list[Batch]:
+        self._dispatcher.enter_thread()
+        inputs = list(map(self._dispatcher.placed, inputs))
+        if self.device is None:
+            return super().run(count, inputs)
+        results = self._code.run(count, inputs)
+        summed = self.summed or [False] * len(results)
+        return [self._dispatcher.fetched(batch, count if only else None) for batch, only in zip(results, summed)]
+
+
+def gpu_block_bytes(device: str) -> int:
+    """What a block may use. That goes by the GPU's whole memory, and not by what is free, so that runs repeat."""
+    import torch
+
+    return int(torch.cuda.get_device_properties(device).total_memory // _BLOCKS_PER_GPU)

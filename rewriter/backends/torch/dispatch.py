@@ -1,0 +1,161 @@
+"""Hands each operation to PyTorch, to its formula, or to NumPy."""
+
+import contextlib
+import importlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rewriter import extras, locks
+from rewriter.backends.batches import Batch, Resident, Sequences, Total, is_ragged, ragged
+from rewriter.backends.numpy.machine import numpy_kernel
+from rewriter.backends.torch.kernels import IN_PLACE, KERNELS, QUICKER_ON_CPU
+from rewriter.backends.torch.residents import DTYPES, OnDevice, to_tensor
+from rewriter.graph.routines import Routine
+from rewriter.ops import Array, Attribute, Op
+from rewriter.ops.formulas import Loop, listing, specs_of
+
+# On the CPU, NumPy is quicker where the largest operand has fewer elements, unless a formula would have to run.
+_LEAST_ELEMENTS = 8192
+
+with warnings.catch_warnings():
+    # PyTorch says once that it cannot protect an array which is read-only. We never write to one.
+    warnings.simplefilter("ignore")
+    torch.from_numpy(np.broadcast_to(0.0, ()))
+
+
+class _OneThread:
+    """Holds PyTorch to one thread while any run asks: its own would fight ours, and their number changes its bits."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._before = locks.fork_safe_lock(), 0, 1
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            self._before = self._before if self._holders else torch.get_num_threads()
+            self._holders += 1
+            torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                # The number is each thread's own. Any other thread that still runs sets it again.
+                torch.set_num_threads(self._before)
+
+
+_one_thread = _OneThread()
+
+
+class Dispatcher:
+    def __init__(self, routine: Routine, device: str | None, native: bool) -> None:
+        self._device = None if device is None else torch.device(device)
+        constants = (x.constant for node in routine.nodes() for x in node.inputs if x.constant is not None)
+        self._constants: dict[int, torch.Tensor | None] = dict.fromkeys(map(id, constants if device else ()))
+        self._islands: Any = None
+        if native and device is None and extras.installed("llvmlite"):
+            self._islands = importlib.import_module("rewriter.backends.llvm.islands")
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_one_thread())
+            stack.enter_context(torch.autocast(self._device.type if self._device else "cpu", enabled=False))
+            if self._device and self._device.type == "cuda":
+                stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
+            yield
+
+    def enter_thread(self) -> None:
+        if torch.get_num_threads() != 1:
+            torch.set_num_threads(1)
+
+    def bind(self, op: Op, attributes: dict[str, Attribute], spare: int | None) -> Callable[..., Any]:
+        """The batched form of an operation. It may write over the operand numbered `spare`."""
+        if self._islands and op.name == "random_bits":
+            return self._islands.random_bits  # type: ignore[no-any-return]
+        if self._device is None and op.name not in QUICKER_ON_CPU and not op.formula:
+            return numpy_kernel(op, attributes, spare)
+        return lambda *operands: self.apply(op, operands, attributes, spare)
+
+    def apply(self, op: Op, operands: Sequence[Any], attributes: dict[str, Attribute], spare: int | None = None) -> Any:
+        specs = specs_of(op, operands, attributes) if op.formula else ()
+        is_resident = any(isinstance(x, Resident) for x in operands)
+        is_worth = is_resident or op.formula or max([x.size for x in operands]) >= _LEAST_ELEMENTS
+        is_known = op.name in (QUICKER_ON_CPU if self._device is None else KERNELS)
+        if is_worth and is_known and (result := self.on_torch(op, operands, attributes, spare)) is not None:
+            return result
+        if isinstance(op.formula, Loop):
+            if self._islands and (result := self._islands.looped(op, operands, attributes, _packed)) is not None:
+                return result
+            return op.formula.run(op, operands, attributes, self.apply)
+        if op.formula:
+            return listing(op.formula, specs, tuple(attributes.items())).run(operands, self.apply)
+        return numpy_kernel(op, attributes, None if is_resident else spare)(*operands)
+
+    def on_torch(self, op: Op, operands: Sequence[Any], attributes: dict[str, Any], spare: int | None = None) -> Any:
+        """None where PyTorch has nothing for these operands. If they are at fault, NumPy will say how."""
+        if not all(x.size and x.dtype in DTYPES for x in operands):
+            return None
+        tensors = list(map(self._tensor, operands))
+        if spare is not None and op.name in IN_PLACE and _can_hold_result(op, operands, spare):
+            attributes = attributes | {"out": tensors[spare]}
+        try:
+            result = KERNELS[op.name](*tensors, **attributes)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError):
+            return None
+        return None if result is None else result.numpy() if self._device is None else OnDevice(result)
+
+    def _tensor(self, batch: Any) -> torch.Tensor:
+        if id(batch) not in self._constants:
+            return to_tensor(batch, self._device)
+        if (tensor := self._constants[id(batch)]) is None:
+            tensor = self._constants[id(batch)] = to_tensor(batch, self._device)
+        return tensor
+
+    def placed(self, batch: Batch) -> Batch:
+        """An input as it should lie. On a device its floats go there, as they will be needed again and again."""
+        if self._device is None:
+            return _aligned(batch)
+        if isinstance(batch, Sequences):
+            return Sequences.packed(batch.lengths, list(map(self.placed, batch.elements()[1])))
+        is_floats = isinstance(batch, np.ndarray | Resident) and not is_ragged(batch) and batch.dtype.char in "fd"
+        return OnDevice(to_tensor(batch, self._device)) if is_floats else batch
+
+    def fetched(self, batch: Batch, summed_over: int | None) -> Batch:
+        """Back from the device, and added up there over so many lanes if only its sum is wanted."""
+        if isinstance(batch, Sequences):
+            return Sequences(batch.starts, batch.lengths, [self.fetched(part, None) for part in batch.pool])
+        if isinstance(batch, OnDevice) and len(batch) == summed_over:
+            return Total(batch.tensor.sum(0, dtype=torch.float64).cpu().numpy())
+        return np.asarray(batch) if isinstance(batch, Resident) else batch
+
+
+def _aligned(batch: Batch) -> Batch:
+    """How a product rounds in PyTorch's BLAS depends on addresses modulo 16. New arrays start at such a multiple."""
+    if isinstance(batch, Sequences) and any(map(is_ragged, batch.pool)):
+        return Sequences.packed(batch.lengths, list(map(_aligned, batch.elements()[1])))
+    if is_ragged(batch):
+        return ragged(list(map(_aligned, batch)))
+    return batch.copy("K") if isinstance(batch, np.ndarray) and batch.ctypes.data % 16 else batch
+
+
+def _can_hold_result(op: Op, operands: Sequence[Any], spare: int) -> bool:
+    target = operands[spare]
+    if len(target) < max(map(len, operands)) or not (isinstance(target, Resident) or target.flags.writeable):
+        return False
+    return not op.elementwise or all(
+        x.ndim == 1 or np.broadcast_shapes(x.shape[1:], target.shape[1:]) == target.shape[1:] for x in operands
+    )
+
+
+def _packed(batch: Array) -> Array:
+    """PyTorch transposes several times as quickly as NumPy."""
+    return (
+        torch.stack([x.contiguous() for x in to_tensor(batch, None)]).numpy() if not batch.flags.c_contiguous else batch
+    )

@@ -1,0 +1,164 @@
+"""The coarse operations of neural networks, on PyTorch's kernels. Lanes join the batch, or else become groups."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_aten = torch.ops.aten
+_Padding = Sequence[tuple[int, int]]
+# With no more inputs than this to each output, a plain product gives a convolution's weight gradient sooner.
+_FEW_INPUTS = 32
+
+
+def _spread(*tensors: Tensor) -> list[Tensor]:
+    lanes = max(map(len, tensors))
+    return [x.expand(lanes, *x.shape[1:]) for x in tensors]
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    """The libraries are quickest in this layout, and their results keep it. It needs two axes of space, or three."""
+    images = images.unsqueeze(2) if images.ndim == 3 else images
+    return images.to(memory_format=torch.channels_last if images.ndim == 4 else torch.channels_last_3d)
+
+
+def _planar(numbers: Sequence[int], filler: int) -> list[int]:
+    return [filler] * (len(numbers) == 1) + list(numbers)
+
+
+def _evenly_padded(x: Tensor, padding: _Padding, value: float = 0) -> tuple[Tensor, list[int]]:
+    """PyTorch pads both ends alike. Gives `x` with whatever padding it cannot add itself, and the rest."""
+    if all(before == after for before, after in padding):
+        return x, _planar([before for before, _ in padding], 0)
+    widths = [width for pair in reversed(padding) for width in pair]
+    return functional.pad(x, widths, value=value), _planar([0] * len(padding), 0)
+
+
+def _unpadded(slopes: Tensor, x: Tensor, padding: _Padding) -> Tensor:
+    if slopes.shape[3:] == x.shape[3:]:
+        return slopes
+    inside: list[Any] = [slice(before, before + size) for (before, _), size in zip(padding, x.shape[3:])]
+    return slopes[(..., *inside)]
+
+
+class _Convolution:
+    """One call for all lanes. Where each has weights of its own, or wants their gradient, they are further groups."""
+
+    def __init__(self, x: Tensor, w: Tensor, apart: bool, padding: _Padding, **how: Any) -> None:
+        self.lanes, self.apart, self.is_line = len(x), apart and len(x) > 1, x.ndim == 4
+        padded, even = _evenly_padded(x, padding)
+        weights = w.expand(len(x), *w.shape[1:]).flatten(0, 1) if self.apart else w[0]
+        self.operands = self.joined(padded), weights.unsqueeze(2) if self.is_line else weights
+        stride, dilation, groups = _planar(how["stride"], 1), _planar(how["dilation"], 1), how["groups"]
+        self.settings: Any = stride, even, dilation, False, [0] * len(even), groups * (self.lanes if self.apart else 1)
+
+    def joined(self, x: Tensor) -> Tensor:
+        return _channels_last(x.transpose(0, 1).flatten(1, 2) if self.apart else x.flatten(0, 1))
+
+    def parted(self, y: Tensor) -> Tensor:
+        y = y.squeeze(2) if self.is_line else y
+        return torch.unflatten(y, int(self.apart), (self.lanes, -1)).transpose(0, int(self.apart))
+
+    def gradient(self, g: Tensor, operand: int) -> Any:
+        wanted = [i == operand for i in range(3)]
+        return _aten.convolution_backward(self.joined(g), *self.operands, None, *self.settings, wanted)[operand]
+
+
+def _convolution(x: Tensor, w: Tensor, **how: Any) -> Tensor:
+    call = _Convolution(_spread(x, w)[0], w, len(w) > 1, **how)
+    return call.parted(torch.convolution(*call.operands, None, *call.settings))
+
+
+def _convolution_input_gradient(g: Tensor, x: Tensor, w: Tensor, **how: Any) -> Tensor:
+    g, x, _ = _spread(g, x, w)
+    call = _Convolution(x, w, len(w) > 1, **how)
+    return _unpadded(call.parted(call.gradient(g, 0)), x, how["padding"])
+
+
+def _convolution_weight_gradient(g: Tensor, x: Tensor, w: Tensor, **how: Any) -> Any:
+    g, x, _ = _spread(g, x, w)
+    if how["groups"] == 1 and math.prod(w.shape[2:]) <= _FEW_INPUTS:
+        windows = functional.pad(x, [width for pair in reversed(how["padding"]) for width in pair])
+        for axis, (size, stride, gap) in enumerate(zip(w.shape[3:], how["stride"], how["dilation"]), 3):
+            windows = windows.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
+        positions, offsets = "xyz"[: x.ndim - 3], "ijk"[: x.ndim - 3]
+        columns = torch.einsum(f"lnc{positions}{offsets}->lc{offsets}n{positions}", windows)
+        columns = columns.reshape(len(x), math.prod(w.shape[2:]), -1)
+        return (columns @ g.movedim(2, -1).flatten(1, -2)).mT.reshape(len(x), *w.shape[1:])
+    return _Convolution(x, w, True, **how).gradient(g, 1).reshape(len(x), *w.shape[1:])
+
+
+def _pooling(highest: bool) -> Callable[..., Any]:
+    """The kernel of a pooling, which takes `x`, and of its gradient, which takes `g` and `x`."""
+
+    def kernel(*operands: Tensor, padding: _Padding, **how: Sequence[int]) -> Any:
+        *cotangent, x = _spread(*operands)
+        padded, even = _evenly_padded(x, padding, -math.inf if highest else 0)
+        images, *g = (_channels_last(each.flatten(0, 1)) for each in (padded, *cotangent))
+        size, stride, dilation = (_planar(how[name], 1) for name in ("size", "stride", "dilation"))
+        if highest:
+            name, settings = f"max_pool{len(size)}d_with_indices", [size, stride, even, dilation, False]
+            result, *places = getattr(_aten, name)(images, *settings)
+        elif set(dilation) == {1}:
+            name, settings, places = f"avg_pool{len(size)}d", [size, stride, even, False, True, 1], []
+            result = None if g else getattr(_aten, name)(images, *settings)
+        else:
+            return None
+        if g:
+            result = getattr(_aten, f"{name}_backward")(*g, images, *settings, *places)
+        result = (result.squeeze(2) if x.ndim == 4 else result).unflatten(0, (len(x), -1))
+        return _unpadded(result, x, padding) if g else result
+
+    return kernel
+
+
+def _standardize(*operands: Tensor, axes: Sequence[int]) -> Any:
+    """Takes `x` and epsilon; or, for the gradient, `g` before them."""
+    *others, epsilon = operands
+    *g, x = _spread(*others)
+    rank = x.ndim - 1
+    if len(epsilon) > 1 or not axes:
+        return None
+    eps, wanted = epsilon.item(), [True, False, False]
+    if list(axes) == list(range(axes[0], rank)):
+        shape, x = x.shape[1 + axes[0] :], x.contiguous()
+        y, *moments = torch.native_layer_norm(x, shape, None, None, eps)
+        return _aten.native_layer_norm_backward(*g, x, shape, *moments, None, None, wanted)[0] if g else y
+    if list(axes) != [0, *range(2, rank)] or rank < 2:
+        return None
+    *g, channels = (each.transpose(0, 1).flatten(1, 2) for each in (*g, x))
+    y, *moments = torch.native_batch_norm(channels, None, None, None, None, True, 0, eps)
+    if g:
+        like = torch.empty_like(y).copy_(g[0]) if g[0].stride() != y.stride() else g[0]
+        y = _aten.native_batch_norm_backward(like, channels, None, None, None, *moments, True, eps, wanted)[0]
+    return torch.unflatten(y, 1, (len(x), -1)).transpose(0, 1)
+
+
+def _attention(*operands: Tensor) -> Tensor:
+    ndim = max(x.ndim for x in operands)
+    lifted = [x[(slice(None), *[None] * (ndim - x.ndim))] for x in operands]
+    stack = [max(sizes) for sizes in zip(*(x.shape[:-2] for x in lifted))]
+    # The fused kernels take [batch, heads, length, width].
+    q, k, v, *bias = (x.expand(*stack, -1, -1).reshape(-1, stack[-1], *x.shape[-2:]) for x in lifted)
+    result = functional.scaled_dot_product_attention(q, k, v, bias[0] if bias else None, scale=1)
+    return result.reshape(*stack, *result.shape[-2:])
+
+
+KERNELS: dict[str, Callable[..., Tensor | None]] = {
+    "gelu": lambda x, approximate: functional.gelu(x, approximate="tanh" if approximate else "none"),
+    "gelu_gradient": lambda g, x, approximate: _aten.gelu_backward(
+        *_spread(g, x), approximate="tanh" if approximate else "none"
+    ),
+    "softmax": lambda x: x.softmax(-1),
+    "log_softmax": lambda x: x.log_softmax(-1),
+    "attention": _attention,
+    **dict.fromkeys(["standardize", "standardize_gradient"], _standardize),
+    "convolution": _convolution,
+    "convolution_input_gradient": _convolution_input_gradient,
+    "convolution_weight_gradient": _convolution_weight_gradient,
+    **dict.fromkeys(["max_pool", "max_pool_gradient"], _pooling(highest=True)),
+    **dict.fromkeys(["sum_pool", "sum_pool_gradient"], _pooling(highest=False)),
+}

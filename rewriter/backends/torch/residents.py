@@ -1,0 +1,94 @@
+"""Batches that stay on a device. To the control flow, and to kernels that PyTorch lacks, they pass for NumPy's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from rewriter.backends.batches import Resident
+from rewriter.ops import Array
+
+DTYPES = {
+    np.dtype(name): getattr(torch, name)
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+}
+_NUMPY_DTYPES = {theirs: ours for ours, theirs in DTYPES.items()}
+
+
+def checked_device(device: str) -> torch.device:
+    try:
+        found = torch.device(device)
+    except (RuntimeError, TypeError):
+        found = torch.device("meta")
+    if found.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is 'cuda', 'cuda:N' or 'cpu', not {device!r}")
+    if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
+        built = f"PyTorch {torch.__version__} is built without CUDA"
+        cause = f"PyTorch finds {torch.cuda.device_count()} GPUs" if torch.version.cuda else built
+        raise RuntimeError(f"there is no GPU for device={device!r}: {cause}")
+    return found
+
+
+def to_tensor(batch: Any, device: torch.device | None) -> torch.Tensor:
+    if isinstance(batch, OnDevice):
+        return batch.tensor.to(device or "cpu")
+    is_usable = batch.flags.aligned and min(batch.strides, default=0) >= 0
+    tensor = torch.from_numpy(batch if is_usable else batch.copy())
+    return tensor if device is None else tensor.to(device)
+
+
+class OnDevice(Resident):
+    """Whatever it has no method for works on a copy in NumPy."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), _NUMPY_DTYPES[tensor.dtype]
+
+    def __getitem__(self, key: Any) -> "OnDevice":
+        tensor, parts = self.tensor, list(key if isinstance(key, tuple) else [key])
+        for axis, part in enumerate(parts):
+            if isinstance(part, slice) and (part.step or 1) < 0:
+                parts[axis] = np.arange(self.shape[axis])[part]
+            if isinstance(parts[axis], np.ndarray | Resident):
+                parts[axis] = to_tensor(parts[axis], tensor.device)
+        return OnDevice(tensor[tuple(parts)])
+
+    def reshape(self, *shape: Any) -> "OnDevice":
+        return OnDevice(self.tensor.reshape(*shape))
+
+    def transpose(self, *axes: int) -> "OnDevice":
+        return OnDevice(self.tensor.permute(*axes))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.tensor.cpu().numpy(), dtype)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.broadcast_to:
+            shape = np.broadcast_to(np.broadcast_to(0, self.shape), *args[1:], **kwargs).shape
+            return OnDevice(self.tensor.expand(shape))
+        if function is np.squeeze:
+            return self.reshape(np.squeeze(np.broadcast_to(0, self.shape), *args[1:], **kwargs).shape)
+        if function in (np.concatenate, np.stack):
+            parts, axis = [to_tensor(part, self.tensor.device) for part in args[0]], (*args[1:], *kwargs.values(), 0)[0]
+            try:
+                return OnDevice((torch.cat if function is np.concatenate else torch.stack)(parts, axis))
+            except RuntimeError:
+                pass  # NumPy says what is wrong, in the interpreter's words.
+        return function(*_fetched(args), **{name: _fetched(value) for name, value in kwargs.items()})
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return getattr(ufunc, method)(*_fetched(inputs), **{name: _fetched(value) for name, value in kwargs.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(np.asarray(self), name)
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype.name}{list(self.shape)} on {self.tensor.device}>"
+
+
+def _fetched(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_fetched, value))
+    return np.asarray(value) if isinstance(value, Resident) else value

@@ -1,0 +1,44 @@
+"""Under `fast_math`, a sum over clients of products is one product, in which the clients are a contracted axis."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from rewriter.graph.building import NodeBuilder
+from rewriter.graph.contractions import contraction, made_by
+from rewriter.graph.costs import TYPICAL_SIZE
+from rewriter.graph.nodes import Node, Value, shape_of
+from rewriter.graph.stages import reach
+
+
+def sum_factors(results: Sequence[Value]) -> None:
+    """Turns each such reduction, whose products nothing else needs, into a `product` sink."""
+    nodes = dict.fromkeys(value.node for value in reach(results, set()) if value.node)
+    uses = Counter(value for node in nodes for value in node.reads())
+    for node in nodes:
+        if node.kind == "reduction" and node.detail.name == "add":
+            _as_product(node, lambda value: uses[value] == 1 and bool(value.binders))
+
+
+def _as_product(sink: Node, is_private: Callable[[Value], bool]) -> None:
+    b, (zero, item), scalings = NodeBuilder(), sink.inputs, list[tuple[str, list[Value]]]()
+    order = list(range(len(shape_of(item))))
+    while item.node and is_private(item) and b.symbol(item).dtype.char in "fd":
+        name, (first, *others) = made_by(item), item.node.inputs
+        if name == "multiply":
+            first, *others = sorted(item.node.inputs, key=lambda value: -len(shape_of(value)))
+        if name in ("multiply", "divide", "negative") and not any(map(shape_of, others)):
+            scalings.append((name, others))
+        elif name == "transpose":
+            order = [dict(item.node.detail.attributes)["axes"][axis] for axis in order]
+        elif name != "cast":
+            break
+        item = first
+    if not order or b.symbol(item).dtype.char not in "fd" or (found := contraction(item, is_private)) is None:
+        return
+    factors = [b.symbol(found.p), b.symbol(found.q)]
+    smaller = min((0, 1), key=lambda i: math.prod(size or TYPICAL_SIZE for size in factors[i].shape))
+    for name, scalars in scalings:
+        factors[smaller] = b.apply(name, factors[smaller], *(b.symbol(x).astype(factors[0].dtype) for x in scalars))
+    sink.kind, sink.inputs = "product", [zero, *(factor.handle for factor in factors)]
+    sink.detail = found._replace(word="".join(found.word[axis] for axis in order)).subscripts

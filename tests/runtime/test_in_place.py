@@ -1,0 +1,91 @@
+"""Loops write over their own state, products take in their update, and nothing that is still needed is lost."""
+
+import numpy as np
+import pytest
+
+import rewriter as rw
+from rewriter.runtime import Executable
+
+SIDE = 130
+MATRIX, ROWS = (np.float64, [SIDE, SIDE]), (np.float64, [3, 2, SIDE])
+RUNTIMES = [{"native": False, "torch": False}, {"native": True}, {"torch": True}, {"device": "cpu"}]
+
+STEPS = {
+    "update": lambda w, v, x: (w - 2 * (x.T @ (x @ w)), v + (x.T @ x).T * x[0, 0]),
+    "a factor is the base": lambda w, v, x: (w + w @ v, v - v.T @ w),
+    "the old value is read later": lambda w, v, x: (w + x.T @ x, v + w.T),
+    "swapped": lambda w, v, x: (v + 1, w * 2),
+    "one value twice": lambda w, v, x: (w + v, w + v),
+    "a view of the other": lambda w, v, x: (w + v, (w + v)[::-1]),
+    "transposed": lambda w, v, x: (w.T + x[0], v + v.T),
+    "unchanged": lambda w, v, x: (w, v - w * x[1]),
+    "the same at all clients": lambda w, v, x: (w + 1, v + x[0] * w),
+    "scaled by zero": lambda w, v, x: (w - (x[0, 0] - x[0, 0]) * (x.T @ (x / x)), v),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_every_kind_of_loop_gives_the_interpreters_result(name):
+    step = STEPS[name]
+
+    def work(w, rows, batches, count):
+        scanned, history = rw.scan(lambda state, x: (step(*state, x), state[0][0]), (w, w), rows)
+        folded = rw.sequence_reduce(batches, (w, w), lambda state, x: step(*state, x))
+        _, looped = rw.while_loop(lambda i, _: i < count, lambda i, state: (i + 1, step(*state, rows[0])), (0, (w, w)))
+        return scanned, history, folded, looped
+
+    @rw.federated_computation(
+        rw.FederatedType(MATRIX, rw.SERVER),
+        rw.FederatedType((ROWS, rw.SequenceType((np.float64, [2, SIDE])), np.int32), rw.CLIENTS),
+    )
+    def comp(w, data):
+        return rw.federated_map(lambda w, data: work(w, *data), (rw.federated_broadcast(w), data))
+
+    random = np.random.default_rng(0)
+    w, rows = random.integers(-1, 2, MATRIX[1]) * 1.0, random.integers(-1, 2, (3, *ROWS[1])) * 1.0
+    clients = [(x, list(x[:count]), count) for x, count in zip(rows, (3, 1, 2))]
+    wanted, before = rw.interpret(comp, w, clients), (w.copy(), rows.copy())
+    for settings in RUNTIMES:
+        for block_size in (1, 3):
+            with rw.local_runtime(**settings, block_size=block_size):
+                np.testing.assert_equal(comp(w, clients), wanted)
+    np.testing.assert_equal((w, rows), before)
+
+
+@pytest.mark.parametrize("rows", [2, None])
+@pytest.mark.parametrize("side", [3, SIDE])
+def test_a_sum_of_products_is_one_product_under_fast_math(rows, side):
+    @rw.federated_computation(
+        rw.FederatedType([(np.float32, [rows, side]), (np.float32, [rows, side + 1])], rw.CLIENTS)
+    )
+    def comp(data):
+        products = rw.federated_map(lambda a, b: -(a.T @ b).T * a[0, 0], data)
+        return rw.federated_mean(products, rw.federated_map(lambda a, b: b[0, 0] ** 2 + 1, data))
+
+    random = np.random.default_rng(0)
+    clients = [[random.normal(size=(rows or 1 + i % 3, side + j)).astype("f") for j in (0, 1)] for i in range(40)]
+    for fast_math, kinds in (False, {"reduction"}), (True, {"reduction", "product"}):
+        executable = Executable(rw.compile(comp), fast_math)
+        assert {sink.kind for sink in executable._plan.passes[0].sinks} == kinds
+        for settings in RUNTIMES:
+            with rw.local_runtime(**settings):
+                np.testing.assert_allclose(executable.run([clients], {}), rw.interpret(comp, clients), 1e-5, 1e-6)
+
+
+def test_machine_code_sorts_shuffles_and_slices_clients_of_any_size():
+    def work(key, x):
+        order = rw.random.permutation(key, x.shape[0])
+        picked = x[order][np.minimum(x.shape[0], 2) :]
+        return np.sum(np.nan_to_num(picked)), np.sum(np.argsort(x) * order)
+
+    @rw.federated_computation(rw.FederatedType((rw.random.KEY, (np.float64, [None])), rw.CLIENTS))
+    def comp(data):
+        return rw.federated_map(work, data)
+
+    random = np.random.default_rng(0)
+    clients = [(rw.random.key(n), random.choice([np.nan, -1, 0.0, -0.0, 2, 3], n)) for n in (*range(19), 64, 65, 300)]
+    executable = Executable(rw.compile(comp))
+    executable._plan.passes[0].backends.numpy.run = None
+    with rw.local_runtime(native=True):
+        assert executable.run([clients], {}) == rw.interpret(comp, clients)
+        assert not any("leaves" in line for line in executable.backends()["clients, pass 1"])

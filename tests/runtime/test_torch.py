@@ -1,0 +1,221 @@
+"""The back end on PyTorch's kernels: each against its operation, and whole rounds against PyTorch's own training."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import rewriter as rw
+from rewriter.backends.torch.dispatch import Dispatcher
+from rewriter.backends.torch.kernels import KERNELS
+from rewriter.backends.torch.residents import OnDevice
+from rewriter.graph.routines import Routine
+from rewriter.ops import OPS
+from rewriter.ops.formulas import Loop
+from rewriter.verify.operations import applications, within_tolerance
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+EITHER_ZERO = {"maximum", "minimum", "max", "min"}
+RUNTIMES = {
+    "numpy": {"torch": False, "native": False},
+    "llvm": {"torch": False, "native": True},
+    "torch": {"torch": True},
+    "torch alone": {"torch": True, "native": False},
+    "device": {"device": DEVICE},
+}
+
+
+def lanes_of(data, application):
+    """Three participants' operands, and the same as batches, of which some are shared."""
+    rows = [data.draw(application.arrays()) for _ in range(3)]
+    shared = [data.draw(st.booleans()) for _ in rows[0]]
+    rows = [[first if same else x for first, x, same in zip(rows[0], row, shared)] for row in rows]
+    return rows, [np.stack(column[: 1 if same else 3]) for column, same in zip(zip(*rows), shared)]
+
+
+def assert_agrees(application, rows, result):
+    op, attributes = application.op, application.attributes
+    for i, row in enumerate(rows):
+        own = np.asarray(result)[i % len(result), ...]
+        if op.name in EITHER_ZERO:
+            own = np.where(own == (wanted := op.kernel(*row, **attributes)), wanted, own)
+        assert within_tolerance(op, row, attributes, own)
+
+
+@pytest.mark.parametrize("name", sorted(set(KERNELS) - {"update"}))
+def test_each_kernel_agrees_with_its_operation(name):
+    dispatcher, ran = Dispatcher(Routine([], []), "cpu", native=False), []
+
+    @settings(max_examples=20 if OPS[name].formula else 8)
+    @given(st.data())
+    def check(data):
+        application = data.draw(applications(name, ["float32", "float64"]))
+        rows, batches = lanes_of(data, application)
+        spare = (
+            data.draw(st.sampled_from([None, 0]))
+            if batches[0].shape[1:] == np.shape(application.op.kernel(*rows[0], **application.attributes))
+            else None
+        )
+        if (result := dispatcher.on_torch(application.op, batches, application.attributes, spare)) is not None:
+            ran.append(name)
+            assert_agrees(application, rows, result)
+
+    check()
+    assert ran
+
+
+@pytest.mark.parametrize("name", sorted(OPS))
+@settings(max_examples=3)
+@given(data=st.data())
+def test_every_operation_takes_batches_that_are_on_a_device(name, data):
+    application, dispatcher = data.draw(applications(name)), Dispatcher(Routine([], []), "cpu", native=False)
+    rows, batches = lanes_of(data, application)
+    result = dispatcher.apply(application.op, list(map(dispatcher.placed, batches)), application.attributes)
+    if result is None:
+        assert application.op.shape_from_values
+    else:
+        assert_agrees(application, rows, result)
+
+
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if isinstance(op.formula, Loop)])
+@settings(max_examples=8)
+@given(data=st.data())
+def test_loops_as_machine_code(name, data):
+    from rewriter.backends.llvm import islands
+
+    application = data.draw(applications(name).filter(lambda x: min(x.operands[1].shape) > 1))
+    rows, batches = lanes_of(data, application)
+    assert_agrees(
+        application, rows, islands.looped(application.op, batches, application.attributes, np.ascontiguousarray)
+    )
+
+
+def test_many_random_bits_as_machine_code():
+    from rewriter.backends.llvm import islands
+
+    keys, counters = np.uint32([[1, 2], [3, 4]]), np.arange(9000, dtype=np.uint64).reshape(1, 90, 100) << 27
+    np.testing.assert_array_equal(islands.random_bits(keys, counters), OPS["random_bits"].batched(keys, counters))
+
+
+class Sequences(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm, self.gru = (
+            nn.Embedding(5, 6),
+            nn.LSTM(6, 40, batch_first=True),
+            nn.GRU(40, 8, batch_first=True),
+        )
+        self.encoder, self.out = nn.TransformerEncoderLayer(8, 2, 600, 0.0, "gelu", batch_first=True), nn.Linear(8, 5)
+
+    def forward(self, tokens):
+        return self.out(self.encoder(self.gru(self.lstm(self.embed(tokens))[0])[0])[:, -1])
+
+
+NETWORKS = {
+    "mlp": (
+        lambda: nn.Sequential(nn.Linear(130, 131), nn.ReLU(), nn.Linear(131, 70), nn.Tanh(), nn.Linear(70, 5)),
+        (130,),
+    ),
+    "cnn": (
+        lambda: nn.Sequential(
+            *(nn.Conv2d(1, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(8, 8, 3, 2, 1), nn.GroupNorm(2, 8), nn.AvgPool2d(2, 1), nn.Flatten(), nn.Linear(32, 5)),
+        ),
+        (1, 12, 12),
+    ),
+    "sequences": (Sequences, (7,)),
+}
+
+
+@pytest.fixture(scope="module", params=NETWORKS)
+def training(request):
+    """A round, its arguments, and what PyTorch makes of them. Clients have one to three batches, of any size."""
+    torch.manual_seed(0)
+    make, shape = NETWORKS[request.param]
+    module, random = make().double(), np.random.default_rng(0)
+
+    def batch(size):
+        x = random.integers(0, 5, (size, *shape)) if make is Sequences else random.normal(size=(size, *shape))
+        return x, random.integers(0, 5, size)
+
+    clients = [[batch(size) for size in sizes] for sizes in ([5, 5, 1], [5], [5, 5, 5], [5, 2], [5, 5, 5])]
+    model, trained = rw.from_torch(module, clients[0][0][0]), []
+    for batches in clients:
+        own = copy.deepcopy(module)
+        optimiser = torch.optim.SGD(own.parameters(), lr=0.1)
+        for x, y in batches:
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(own(torch.from_numpy(x)), torch.from_numpy(y)).backward()
+            optimiser.step()
+        trained.append({name: w.detach().numpy() for name, w in own.named_parameters()})
+
+    def step(w, batch):
+        slopes = rw.grad(lambda w: rw.nn.cross_entropy(model(w, batch[0]), batch[1]))(w)
+        return {name: w[name] - 0.1 * slopes[name] for name in w}
+
+    def one_round(w, data):
+        each = rw.federated_map(lambda w, data: rw.sequence_reduce(data, w, step), (rw.federated_broadcast(w), data))
+        return rw.federated_mean(each)
+
+    weights = rw.FederatedType({name: (w.dtype, w.shape) for name, w in model.weights.items()}, rw.SERVER)
+    data = rw.FederatedType(rw.SequenceType([(a.dtype, [None, *a.shape[1:]]) for a in clients[0][0]]), rw.CLIENTS)
+    wanted = {name: np.mean([own[name] for own in trained], 0) for name in model.weights}
+    return rw.federated_computation(one_round, weights, data), (model.weights, clients), wanted
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_round_is_pytorchs_whatever_the_back_end_and_the_threads(training, runtime):
+    one_round, args, wanted = training
+    before, threads = copy.deepcopy(args), torch.get_num_threads()
+    for block_size in (None, 1):
+        with rw.local_runtime(**RUNTIMES[runtime], block_size=block_size, threads=1):
+            result = one_round(*args)
+        for name, w in wanted.items():
+            np.testing.assert_allclose(result[name], w, 1e-9, 1e-11)
+    with rw.local_runtime(**RUNTIMES[runtime], block_size=1, threads=3):
+        np.testing.assert_equal(one_round(*args), result)
+    np.testing.assert_equal(args, before)
+    assert torch.get_num_threads() == threads
+
+
+def test_bits_do_not_depend_on_where_clients_lie_in_memory():
+    random = np.random.default_rng(0)
+    w, x = random.standard_normal((200, 301), np.float32), random.standard_normal((4, 3, 301), np.float32)
+    comp = rw.federated_computation(
+        lambda x: rw.federated_map(lambda x: x @ w.T, x), rw.FederatedType((np.float32, [3, 301]), rw.CLIENTS)
+    )
+    with rw.local_runtime(torch=True, block_size=1):
+        np.testing.assert_equal(comp(rw.Stacked(x)), comp([own.copy() for own in x]))
+
+
+@rw.federated_computation(rw.FederatedType({"x": (np.float32, [3]), "i": np.int64}, rw.CLIENTS))
+def chosen_total(data):
+    return rw.federated_sum(rw.federated_map(lambda d: rw.cond(d["i"] != 1, lambda: d["x"][d["i"]], lambda: 0.5), data))
+
+
+def test_a_handle_is_read_where_it_is_and_plain_arrays_afresh(monkeypatch):
+    arrays = {"x": np.arange(9, dtype=np.float32).reshape(3, 3), "i": np.array([2, 1, 0])}
+    handle, fetched, fetch = rw.to_device(rw.Stacked(arrays), DEVICE), [], OnDevice.__array__
+    arrays["x"] += 1
+    assert chosen_total(handle) == rw.interpret(chosen_total, handle) == 8.5
+    monkeypatch.setattr(
+        OnDevice, "__array__", lambda self, *args, **kw: fetched.append(self.shape) or fetch(self, *args, **kw)
+    )
+    with rw.local_runtime(device=DEVICE):
+        assert chosen_total(handle) == 8.5 and all(len(shape) == 1 for shape in fetched)
+        assert chosen_total(rw.Stacked(arrays)) == 10.5
+        with pytest.raises(IndexError, match=r"(?s)out of range.*client 2"):
+            chosen_total(rw.to_device(rw.Stacked(arrays | {"i": np.array([0, 1, 3])}), DEVICE))
+
+
+def test_a_device_that_is_not_there():
+    with pytest.raises(RuntimeError, match="there is no GPU for device='cuda:99'"):
+        rw.local_runtime(device="cuda:99")
+    with pytest.raises(ValueError, match="not 'gpu'"):
+        rw.to_device(np.ones(2), "gpu")
