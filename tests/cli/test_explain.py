@@ -136,15 +136,16 @@ def backends(work, shape=(8, 8)):
 
 
 def test_it_says_which_back_end_runs_the_clients_and_why_no_other():
-    (line,) = backends(lambda x: np.tanh(x @ x))
+    line, other = backends(lambda x: np.tanh(x @ x))
+    assert other.startswith("not torch: NumPy is as quick")
     assert re.fullmatch(r"llvm from about [\d,]+ clients; numpy for fewer, as it starts sooner", line)
     assert "leaves to numpy the operation sin" in backends(lambda x: np.sin(np.tanh(x @ x)[0]))[1]
     assert backends(lambda x: np.sin(x) @ x)[1].endswith("does not cover: the operation sin")
-    assert "more than 2 MB" in backends(np.tanh, [1000, 1000])[1]
+    assert "more than 8 MB" in backends(np.tanh, [2000, 1000])[1]
     with rw.local_runtime(native=False):
-        assert backends(np.tanh) == ["numpy", "not llvm: a setting rules it out"]
+        assert backends(np.tanh)[:2] == ["numpy", "not llvm: a setting rules it out"]
     with rw.local_runtime(native=True):
-        assert backends(np.tanh, ()) == ["llvm"]
+        assert backends(np.tanh, ())[0] == "llvm"
     explanation = rw.explain(rw.parse(ROUND))
     assert "# back ends\nserver: numpy" in str(explanation)
     assert "clients, pass 1: " in explanation.html()

@@ -57,7 +57,9 @@ class Dispatcher:
         constants = (x.constant for node in routine.nodes() for x in node.inputs if x.constant is not None)
         self._constants: dict[int, torch.Tensor | None] = dict.fromkeys(map(id, constants if device else ()))
         self._islands: Any = None
-        if native and device is None and extras.installed("llvmlite"):
+        ops = [node.detail.op for node in routine.nodes() if node.kind == "operation"]
+        has_islands = any(isinstance(op.formula, Loop) or op.name == "random_bits" for op in ops)
+        if has_islands and native and device is None and extras.installed("llvmlite"):
             self._islands = importlib.import_module("rewriter.backends.llvm.islands")
 
     @contextlib.contextmanager
