@@ -1,6 +1,6 @@
 """A compiler and runtime for federated computations. The public names are those in `__all__`, and no others."""
 
-from rewriter import mapreduce, nn, random
+from rewriter import learning, mapreduce, nn, random
 from rewriter.api.checking import check_aggregate
 from rewriter.api.compiling import compile, consolidate_and_extract_local_processing
 from rewriter.api.computation import Computation, interpret
@@ -138,6 +138,7 @@ __all__ = [
     "from_torch",
     "grad",
     "interpret",
+    "learning",
     "load",
     "load_tff",
     "local_computation",

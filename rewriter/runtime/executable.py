@@ -82,9 +82,12 @@ class Executable:
             assert results is not None
         except Mismatch as mismatch:
             raise at_call_site(mismatch, program) from None
+        result = _to_python(iter(results[1:]), program.type_signature.result)
         for doubt in call.doubts:
-            warnings.warn(doubt, RuntimeWarning, stacklevel=caller()[1])
-        return _to_python(iter(results[1:]), program.type_signature.result)
+            # A program that puts something else for the mean of nothing needs no warning.
+            if doubt != NO_WEIGHT or _holds_nan(results[1:]):
+                warnings.warn(doubt, RuntimeWarning, stacklevel=caller()[1])
+        return result
 
 
 class _Call:
@@ -150,3 +153,9 @@ def _to_python(batches: Iterator[Batch], type_: Type) -> Any:
     if type_.all_equal:
         return _to_python(batches, type_.member)
     return [to_python(member, type_.member) for member in next(batches)]
+
+
+def _holds_nan(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind == "f" and bool(np.isnan(value).any())
+    return not isinstance(value, tuple | list) or any(map(_holds_nan, value))
