@@ -8,7 +8,7 @@ from rewriter.deployment.origins import Origin, made_from, trace
 from rewriter.deployment.rings import MIN_SITES, Ring
 from rewriter.deployment.site_program import Exchange, Outputs, SiteProgram
 from rewriter.formats.plan.dataflow import Traffic, size_of
-from rewriter.language.terms import Literal, field
+from rewriter.language.terms import Literal, Term, field
 from rewriter.language.types import StructType, TensorType, Type, leaves
 from rewriter.language.values import flatten
 
@@ -70,9 +70,12 @@ def _at_site(program: SiteProgram, number: int, exchange: Exchange, origins: Out
         for type_, origin in zip(leaves(types), flatten(each)):
             alike.setdefault(_words(origin), []).append(type_)
         yield from (f"{verb} {_listed(group)}: {words}" for words, group in alike.items())
-    for (ring, bound), (_, pair) in zip(_rings(exchange), origins.summands()):
-        size = f"{_bytes(Traffic(ring.size))}{_holds_for(ring)}"
-        yield f"sends masked, for a sum with {bound}, {ring.type_} ({size}): {_words(pair[0])}"
+    summed: dict[tuple[str, str, str], list[Ring]] = {}
+    for (ring, bound), (_, (origin, _)) in zip(_rings(exchange), origins.summands()):
+        summed.setdefault((bound, _holds_for(ring), _words(origin)), []).append(ring)
+    for (bound, limit, words), rings in summed.items():
+        tensors, size = ", ".join(str(ring.type_) for ring in rings), Traffic(sum(ring.size for ring in rings))
+        yield f"sends masked, for a sum with {bound}, {tensors} ({_bytes(size)}{limit}): {words}"
     if program.offers_key(number):
         yield f"sends a new public key ({_KEY_BYTES} bytes)"
     if results := _leaves(outputs.results):
@@ -81,16 +84,18 @@ def _at_site(program: SiteProgram, number: int, exchange: Exchange, origins: Out
 
 def _rings(exchange: Exchange) -> Iterator[tuple[Ring, str]]:
     """Each secure sum's ring at its fewest sites, and its bound in words. One that the call gives is taken as large."""
-    body = exchange.section.function.result
-    for position, kind in enumerate(Outputs._fields):
-        for index, pair in enumerate(exchange.outputs[position]):
-            if (kind, pair) in exchange.outputs.summands():
-                type_, bound = pair.parts[0], field(field(field(body, position), index), 1)
-                assert isinstance(type_, TensorType)
-                if isinstance(bound, Literal) and bound.value >= (kind == "modulus"):
-                    yield Ring(kind, bound.value, type_, MIN_SITES), f"{kind} {bound.value}"
-                else:
-                    yield Ring(kind, 256**type_.dtype.itemsize, type_, MIN_SITES), f"the call's {kind}"
+    for kind, pair in Outputs(*map(_fields, _fields(exchange.section.function.result))).summands():
+        value, bound = _fields(pair)
+        type_ = value.type_signature
+        assert isinstance(type_, TensorType)
+        if isinstance(bound, Literal) and bound.value >= (kind == "modulus"):
+            yield Ring(kind, bound.value, type_, MIN_SITES), f"{kind} {bound.value}"
+        else:
+            yield Ring(kind, 256**type_.dtype.itemsize, type_, MIN_SITES), f"the call's {kind}"
+
+
+def _fields(struct: Term) -> list[Term]:
+    return [field(struct, index) for index in range(len(struct.type_signature.parts))]
 
 
 def _holds_for(ring: Ring) -> str:

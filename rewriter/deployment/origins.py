@@ -59,14 +59,12 @@ def _of_call(function: Lambda, argument: Any, is_outermost: bool) -> Any:
     for term in order:
         children = [origins[child] for child in term.children] if not isinstance(term, Section) else []
         match term:
-            case Reference() if (term.name, term.type_signature) == (function.parameter_name, function.parameter_type):
+            case Reference() if _may_be_parameter(term, function):
                 origins[term] = argument
-            case Reference() if term.name == function.parameter_name:
-                origins[term] = _mixed([argument], term) if _is_wider(term, function) else _mixed([], term)
             case Struct():
                 origins[term] = tuple(children)
             case Selection():
-                origins[term] = children[0][term.index] if isinstance(children[0], tuple) else children[0]
+                origins[term] = children[0][term.index] if isinstance(children[0], tuple) else _mixed(children, term)
             case Call(function=Section() as section) if is_outermost and term.argument is not None:
                 origins[term] = _of_call(section.function, children[1], is_outermost=False)
             case _:
@@ -74,9 +72,10 @@ def _of_call(function: Lambda, argument: Any, is_outermost: bool) -> Any:
     return origins[function.result]
 
 
-def _is_wider(reference: Reference, function: Lambda) -> bool:
+def _may_be_parameter(reference: Reference, function: Lambda) -> bool:
     """A parameter may be used at any type that accepts its own."""
-    return function.parameter_type is not None and reference.type_signature.is_assignable_from(function.parameter_type)
+    own = function.parameter_type
+    return reference.name == function.parameter_name and bool(own and reference.type_signature.is_assignable_from(own))
 
 
 def _mixed(origins: list[Any], term: Term) -> Any:

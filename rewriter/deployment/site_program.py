@@ -6,7 +6,7 @@ Nothing else decides what a site sends, so the digest of these sections is what 
 import hashlib
 import io
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rewriter.formats import archive
 from rewriter.language.intrinsics import POSITION
@@ -45,7 +45,7 @@ class Outputs(NamedTuple, Generic[_Part]):
     kept: _Part  # for the next exchange
     results: _Part  # which stay at the site
 
-    def summands(self) -> list[tuple[str, _Part]]:
+    def summands(self) -> list[tuple[str, Any]]:
         """The pairs, each with the name of its bound."""
         return [(kind, pair) for kind in BOUND_OF.values() for pair in getattr(self, kind)]
 

@@ -147,10 +147,7 @@ class Split:
             **secure,
         )
         body = Struct({name: Struct(each) for name, each in outputs._asdict().items()})
-        for term in terms.subterms(body):
-            if isinstance(term, terms.Foreign):
-                raise Undeployable(f"the foreign function {term.name!r} is Python, and a site is sent no code")
-        return body
+        return _fit_to_send(body)
 
 
 def differs_by_site(type_: Type) -> bool:
@@ -178,6 +175,25 @@ def _unplaced(term: Term, children: list[Term]) -> Term:
     if uri_of(term).startswith(("federated_zip", "federated_value")):
         return children[1]
     return term.with_children(children) if children else term
+
+
+def _fit_to_send(body: Term) -> Term:
+    """Without its debug prints: a site's log is no place for its data either."""
+    silent: dict[Term, Term] = {}
+
+    def children(term: Term) -> Sequence[Term]:
+        return term.children[:1] if _is_print(term) else term.children
+
+    for term in postorder([body], children):
+        if isinstance(term, terms.Foreign):
+            raise Undeployable(f"the foreign function {term.name!r} is Python, and a site is sent no code")
+        new = tuple(silent[child] for child in children(term))
+        silent[term] = new[0] if _is_print(term) else term if new == term.children else term.with_children(new)
+    return silent[body]
+
+
+def _is_print(term: Term) -> bool:
+    return isinstance(term, terms.Operation) and term.op.name == "debug_print"
 
 
 def _summands(value: Term, bound: Term) -> Iterator[Term]:

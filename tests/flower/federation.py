@@ -12,6 +12,12 @@ import rewriter as rw
 from rewriter.deployment.flower.messages import from_records, to_records
 
 INTS, FLOATS = (rw.FederatedType(dtype, rw.CLIENTS) for dtype in (np.int32, np.float32))
+ROWS = rw.FederatedType((np.float32, [None]), rw.CLIENTS)
+
+
+@rw.federated_computation(INTS)
+def total(x):
+    return rw.federated_sum(x)
 
 
 def carried(message):
@@ -76,7 +82,7 @@ class Federation(Grid):
         return [NodeInfo(node_id=node.id, name=node.name) for node in self.nodes if node.is_connected]
 
     def push_messages(self, messages):
-        self.exchanges += 1
+        self.exchanges, self.polls = self.exchanges + 1, 0
         ids = []
         for message in messages:
             node = self.nodes[message.metadata.dst_node_id - 10]
@@ -90,5 +96,7 @@ class Federation(Grid):
         return ids
 
     def pull_messages(self, message_ids):
+        self.polls += 1
+        assert self.polls < 20, "the test waits for a reply that will never come"
         replies, self.inbox = self.inbox, []
         return replies

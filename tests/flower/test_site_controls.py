@@ -1,0 +1,190 @@
+"""A site decides what runs, its operator sees what would leave, and nothing else does."""
+
+import hashlib
+import sys
+
+import numpy as np
+import pytest
+from flwr.cli.build import build_fab_from_files
+
+import rewriter as rw
+from rewriter.cli import main
+from rewriter.deployment import site
+from rewriter.deployment.flower import gate
+from rewriter.deployment.protocol import Header
+from rewriter.deployment.site_program import digest_of
+from rewriter.deployment.site_settings import SiteSettings, read_settings
+from rewriter.formats import archive
+from tests.flower.federation import INTS, ROWS, Federation, total
+
+PROJECT = b"""
+project = {name = "app", version = "1.0.0"}
+tool.flwr.app = {publisher = "test", components = {serverapp = "none:app", clientapp = "bundled:app"}}
+"""
+
+
+def bundle(code):
+    return build_fab_from_files({"pyproject.toml": PROJECT, "bundled.py": code.encode()})[0]
+
+
+def test_only_an_approved_bundle_runs(tmp_path):
+    ours = "import rewriter as rw\napp = rw.flower_client_app(lambda: {})\n"
+    first, second = bundle(ours.format(1)), bundle(ours.format(2))
+    other = bundle(f"open({str(tmp_path / 'ran')!r}, 'w')\n" + ours.format(3))
+    failing = bundle("raise ValueError('a secret')")
+    settings = tmp_path / "site.toml"
+    settings.write_text(f"bundles = {[hashlib.sha256(each).hexdigest() for each in (first, second, failing)]}")
+    grid = Federation([None])
+
+    def run(content):
+        grid.nodes[0].app = lambda message, context: gate.handle(message, context, content, settings)
+        with rw.flower_runtime(grid) as sites:
+            return total(sites.data())
+
+    assert [run(first), run(second), run(first)] == [1, 2, 1]
+    with pytest.raises(rw.SiteError, match="site a has not approved this app bundle"):
+        run(other)
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(rw.SiteError, match="site a failed in the ClientApp"):
+        run(failing)
+    assert "secret" not in grid.nodes[0].replies[-1].reason
+    settings.write_text("bundles = []")
+    with pytest.raises(rw.SiteError, match="has not approved"):
+        run(first)
+
+
+def test_a_site_that_lists_bundles_refuses_to_work_where_nothing_checks_them(tmp_path, caplog):
+    grid = Federation.holding([1])
+    grid.nodes[0].settle(tmp_path / "site.toml", "bundles = []")
+    with rw.flower_runtime(grid) as sites, pytest.raises(rw.SiteError, match="site a cannot use its own settings"):
+        total(sites.data())
+    assert "start it with `rewriter site`" in caplog.text
+
+
+def test_only_a_pinned_program_runs(tmp_path, caplog):
+    secure = rw.federated_computation(INTS)(lambda x: rw.federated_secure_sum(x, 9))
+    loaded = []
+    grid = Federation([lambda: loaded.append(1) or 1] * 3)
+    for node in grid.nodes:
+        node.settle(tmp_path / "site.toml", f"programs = ['{rw.explain(secure).digest}']")
+    with rw.flower_runtime(grid) as sites:
+        with pytest.raises(
+            rw.SiteError, match=f"has not pinned this program, whose digest is {rw.explain(total).digest}"
+        ):
+            total(sites.data())
+        assert not loaded and rw.explain(total).parties["at each site"] in caplog.text
+        assert secure(sites.data()) == 3
+        (tmp_path / "site.toml").write_text("programs = []")
+        with pytest.raises(rw.SiteError, match="has not pinned"):
+            secure(sites.data())
+
+
+def test_the_digest_covers_what_a_site_does_and_no_more(tmp_path):
+    def digest(at_clients=lambda v: v + 1, at_server=lambda v: v + 1, sum_=rw.federated_sum):
+        comp = rw.federated_computation(INTS)(
+            lambda x: rw.federated_map(at_server, sum_(rw.federated_map(at_clients, x)))
+        )
+        rw.save(comp, tmp_path / "saved")
+        assert rw.explain(rw.load(tmp_path / "saved")).digest == rw.explain(comp).digest
+        return rw.explain(comp).digest
+
+    assert digest() == digest(at_server=lambda v: v * 5)
+    bounded = [digest(sum_=lambda x, bound=bound: rw.federated_secure_sum(x, bound)) for bound in (8, 9)]
+    assert len({digest(), digest(at_clients=lambda v: v + 2), *bounded}) == 4
+
+
+def test_a_site_checks_the_program_that_it_is_sent():
+    grid = Federation.holding([1])
+    with rw.flower_runtime(grid) as sites:
+        total(sites.data())
+    request = grid.nodes[0].requests[0]
+    header = Header.from_bytes(request["header"])
+
+    def answer(program, digest):
+        changed = request["header"].replace(header.digest.encode(), digest.encode())
+        return site.answer(request | {"header": changed, "program": program}, SiteSettings({"default": lambda: 1}), {})
+
+    assert "clear" in answer(request["program"], header.digest)
+    section = archive.encode(archive.Archive("site program", {"0": rw.parse("section(x:int32 -> x)")}))
+    for program in b"import os", request["program"][:-1], section:
+        assert answer(program, digest_of(program)) == {"refusal": b"BAD_REQUEST"}
+    assert answer(request["program"], "0" * 64) == {"refusal": b"BAD_REQUEST"}
+    newer = request | {"header": request["header"].replace(b'"version": 1', b'"version": 2')}
+    assert site.answer(newer, SiteSettings(), {}) == {"refusal": b"OTHER_VERSION"}
+
+
+def test_no_error_carries_data_away(tmp_path, caplog):
+    @rw.federated_computation(rw.FederatedType({"n": np.int32}, rw.CLIENTS))
+    def looked_up(rows):
+        return rw.federated_sum(rw.federated_map(lambda row: np.stack([row["n"]] * 3)[row["n"]], rows))
+
+    (tmp_path / "bad.csv").write_text("n\nx86753\n")
+    grid = Federation([tmp_path / "bad.csv", lambda: sys.exit("86753"), lambda: {"n": 86753.5}, lambda: {"n": 86753}])
+    with rw.flower_runtime(grid) as sites, pytest.raises(rw.SiteError) as caught:
+        looked_up(sites.data())
+    assert [node.replies for node in grid.nodes] == [[{"refusal": b"NO_DATA"}]] * 3 + [[{"refusal": b"FAILED"}]]
+    assert "86753" not in str(caught.value)
+    assert ["86753" in record.exc_text for record in caplog.records if record.exc_info] == [True] * 4
+
+
+def test_the_operator_sees_what_each_upload_is_made_of():
+    patients = rw.FederatedType({name: (np.int32, [None]) for name in ("age", "dose", "ward")}, rw.CLIENTS)
+
+    @rw.federated_computation(rw.FederatedType((np.int32, [3]), rw.SERVER), patients)
+    def study(limits, patients):
+        over = rw.federated_map(
+            lambda p, x: np.sum(p["dose"][:, None] > x, 0), (patients, rw.federated_broadcast(limits))
+        )
+        looped = rw.federated_map(lambda p: rw.while_loop(lambda n: n < np.sum(p["age"]), lambda n: n + 7, 0), patients)
+        wards = rw.federated_map(lambda p: p["ward"], patients)
+        most = rw.federated_aggregate(wards, 0, lambda s, w: s + np.sum(w), np.add, lambda s: s)
+        return rw.federated_secure_sum(over, 1000), rw.federated_sum(looped), most
+
+    report = rw.explain(study)
+    at_site, at_server = report.parties.values()
+    assert "sends in the clear int32 (4 bytes): computed from patients.age\n" in at_site
+    assert "sends in the clear int32[?] (of any size): patients.ward itself, unchanged\n" in at_site
+    assert "sends masked, for a sum with max_input 1000, int64[3] (24 bytes): computed from patients.dose\n" in at_site
+    assert "sees only the sum over all sites of int64[3] (24 bytes)" in at_server
+    assert at_site in str(report) and "patients.ward itself" in report.html()
+
+
+def test_a_name_cannot_steer_the_operators_terminal():
+    type_ = rw.FederatedType({"a\x1b[2K\nsends nothing": np.int32}, rw.CLIENTS)
+    text = rw.explain(rw.federated_computation(type_)(lambda x: rw.federated_sum(x))).parties["at each site"]
+    assert "\x1b" not in text and "\nsends nothing" not in text
+
+
+def test_settings_name_tables_and_loaders_beside_them(tmp_path):
+    (tmp_path / "rows.csv").write_text("rows\n1\n2\n")
+    (tmp_path / "load.py").write_text("def held_out():\n    return [10, 20]\n")
+    grid = Federation([lambda: [1000]])
+    grid.nodes[0].settle(tmp_path / "site.toml", '\ufeff[data]\ndefault = "rows.csv"\ntest = "load.py:held_out"\n')
+    comp = rw.federated_computation(ROWS)(lambda rows: rw.federated_sum(rw.federated_map(np.sum, rows)))
+    with rw.flower_runtime(grid) as sites:
+        assert (comp(sites.data()), comp(sites.data("test"))) == (3, 30)
+        with pytest.raises(rw.SiteError, match="could not load its data"):
+            comp(sites.data(str(tmp_path / "rows.csv")))
+
+
+@pytest.mark.parametrize(
+    "text, problem",
+    [
+        ("program = []", "not 'program'"),
+        ("[data]\nprograms = []", "programs stands below"),
+        ("programs = ['abc']", "64 hexadecimal digits"),
+        ("data = 'nowhere.csv'", "there is no"),
+        ("data = 3", "a table's path"),
+        ("data = ", "Invalid value"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, text, problem):
+    (tmp_path / "site.toml").write_text(text)
+    with pytest.raises(ValueError, match=f"site.toml: .*{problem}"):
+        read_settings(tmp_path / "site.toml")
+
+
+def test_the_site_command_needs_a_list_of_bundles(tmp_path, capsys):
+    (tmp_path / "site.toml").write_text("programs = []")
+    assert main(["site", str(tmp_path / "site.toml"), "--insecure"]) == 1
+    assert "must list the digests of the approved app bundles" in capsys.readouterr().err
