@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow.csv
 from app import programs
 from loopback import Loopback
@@ -18,11 +19,12 @@ from loopback import Loopback
 import rewriter as rw
 
 HERE = Path(__file__).resolve().parent
+COLUMNS = {"dep_delay": np.float64, "arr_delay": np.float64}
 
 
 def main(folder):
-    airports = rw.clients_from_table(HERE.parent / "flights_january.csv.gz", "origin", ["dep_delay", "arr_delay"])
-    allowed = [rw.explain(each).digest for each in (programs.plain_mean, programs.secure_mean)]
+    airports = rw.clients_from_table(HERE.parent / "flights_january.csv.gz", "origin", COLUMNS)
+    allowed = [rw.explain(each).digest for each in (programs.plain_mean, programs.secure_mean, programs.training.next)]
     with Loopback(folder) as federation:
         print("Starting a SuperLink and three sites on 127.0.0.1.", flush=True)
         federation.start_superlink()
@@ -34,6 +36,9 @@ def main(folder):
     print(f"sites: {', '.join(results['sites'])}")
     print(f"mean arr_delay, from a plain sum:  {results['plain']:.2f}")
     print(f"mean arr_delay, from a secure sum: {results['secure']:.2f}")
+    simulated = programs.train(airports)
+    for name, weight in results["weights"].items():
+        print(f"{name} after two rounds: {weight:.9f} at the sites, {simulated[name]:.9f} in a simulation")
 
 
 if __name__ == "__main__":

@@ -129,19 +129,19 @@ def federated_max(value: Any) -> Any:
 
 @_recorded
 def federated_secure_sum(value: Any, max_input: Any) -> Any:
-    """The exact sum of integers from 0 to `max_input`. No cryptography runs."""
+    """The exact sum of integers from 0 to `max_input`. Under `flower_runtime` they are masked."""
     return _secure_sum("federated_secure_sum", value, "max_input", max_input)
 
 
 @_recorded
 def federated_secure_sum_bitwidth(value: Any, bitwidth: Any) -> Any:
-    """The exact sum of integers from 0 to `2**bitwidth - 1`. No cryptography runs."""
+    """The exact sum of integers from 0 to `2**bitwidth - 1`. Under `flower_runtime` they are masked."""
     return _secure_sum("federated_secure_sum_bitwidth", value, "bitwidth", bitwidth)
 
 
 @_recorded
 def federated_secure_modular_sum(value: Any, modulus: Any) -> Any:
-    """The exact sum of integers, modulo `modulus`. No cryptography runs."""
+    """The exact sum of integers, modulo `modulus`. Under `flower_runtime` they are masked."""
     return _secure_sum("federated_secure_modular_sum", value, "modulus", modulus)
 
 
@@ -153,7 +153,7 @@ def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn:
 
 @_recorded
 def federated_secure_select(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> Any:
-    """As `federated_select`, marked so that a deployment hides the keys from the server. No cryptography runs."""
+    """As `federated_select`, marked so that the server must not see the keys. `flower_runtime` refuses it."""
     return _select("federated_secure_select", client_keys, max_key, server_val, select_fn)
 
 

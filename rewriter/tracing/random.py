@@ -37,7 +37,10 @@ def split(key: Any, n: int = 2) -> Any:
 
 
 def client_keys(key_at_server: Any) -> Any:
-    """A key for each client, which depends only on the server's key, the client's shard and its place there."""
+    """A key for each client, which depends only on the server's key, the client's shard and its place there.
+
+    Under `flower_runtime`, each site draws its own from its operating system instead.
+    """
     if current_frame("random.client_keys").is_local:
         raise TypeError("random.client_keys cannot be used in local work; call it from a federated_computation")
     conform("key_at_server", key_at_server, FederatedType(KEY, SERVER))

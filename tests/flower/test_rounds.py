@@ -1,7 +1,11 @@
 """Calls across sites give what a simulation gives, in as many exchanges and bytes as `explain` says."""
 
 import gc
+import json
 import re
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -72,6 +76,48 @@ def test_client_state_stays_at_its_site_until_the_server_lets_go():
         gc.collect()
         total(sites.data())
     assert [node.stored("held") for node in grid.nodes] == [[]] * 3
+
+
+def test_the_examples_server_app(tmp_path, monkeypatch):
+    examples = Path(__file__).resolve().parents[2] / "examples"
+    monkeypatch.syspath_prepend(examples / "flower/app")
+    server = runpy.run_path(examples / "flower/app/server.py")
+    columns = {"dep_delay": np.float64, "arr_delay": np.float64}
+    airports = rw.clients_from_table(examples / "flights_january.csv.gz", "origin", columns)
+    server["main"](Federation.holding(airports), SimpleNamespace(run_config={"results": tmp_path / "results"}))
+    results = json.loads((tmp_path / "results").read_text())
+    assert results["plain"] == results["secure"] == pytest.approx(6.13, abs=0.005)
+    assert results["weights"] == pytest.approx(server["train"](airports), rel=1e-12)
+    assert 0.9 < results["weights"]["slope"] < 1.1
+
+
+def regression(algorithm, **settings):
+    clients = [{"x": RNG.normal(size=(n, 4)).astype(np.float32), "y": np.ones(n, np.float32)} for n in (7, 12, 3)]
+
+    def loss(w, batch):
+        return np.mean((batch["x"] @ w - batch["y"]) ** 2)
+
+    settings |= {"client_optimizer": rw.learning.sgd(0.05), "batch_size": 5, "shuffle": False}
+    return algorithm(loss, np.zeros(4, np.float32), clients[0], **settings), clients
+
+
+def test_scaffold_keeps_its_controls_at_the_sites():
+    process, clients = regression(rw.learning.scaffold, population=3)
+    with rw.flower_runtime(Federation.holding(clients)) as sites:
+        state, controls = process.initialize(), sites.each(process.client_state)
+        for _ in range(3):
+            state, _, controls = process.next(state, sites.data(), controls)
+    simulated = rw.learning.train(process, clients, 3).state
+    np.testing.assert_allclose([state.weights, state.algorithm], [simulated.weights, simulated.algorithm], atol=1e-6)
+
+
+def test_a_process_can_aggregate_securely():
+    process, clients = regression(rw.learning.fed_avg, aggregator=rw.learning.secure_mean(1.0))
+    with rw.flower_runtime(Federation.holding(clients)) as sites:
+        state, _ = process.next(process.initialize(), sites.data())
+    np.testing.assert_allclose(state.weights, process.next(process.initialize(), clients)[0].weights, atol=1e-4)
+    sent = rw.explain(process.next).parties["at each site"].splitlines()
+    assert [line.split(",")[0] for line in sent if "sends" in line and "[4]" in line] == ["  sends masked"]
 
 
 def test_a_client_result_is_never_sent():

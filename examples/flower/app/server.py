@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from flwr.serverapp import ServerApp
-from programs import plain_mean, secure_mean
+from programs import plain_mean, secure_mean, train
 
 import rewriter as rw
 
@@ -14,5 +14,11 @@ app = ServerApp()
 @app.main()
 def main(grid, context):
     with rw.flower_runtime(grid, wait_for=3, timeout=120) as sites:
-        results = {"sites": sites.names, "plain": plain_mean(sites.data()), "secure": secure_mean(sites.data())}
+        flights = sites.data()
+        results = {
+            "sites": sites.names,
+            "plain": plain_mean(flights),
+            "secure": secure_mean(flights),
+            "weights": train(flights),
+        }
     Path(context.run_config["results"]).write_text(json.dumps(results))
