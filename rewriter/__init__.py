@@ -20,7 +20,7 @@ from rewriter.api.splitting import split_among_clients
 from rewriter.compiler.config import Config
 from rewriter.compiler.engine import BudgetWarning
 from rewriter.compiler.rulebook import RuleError
-from rewriter.deployment.sites import SiteError
+from rewriter.deployment.roster import SiteError
 from rewriter.language.limits import LimitError
 from rewriter.language.terms import (
     Block,

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from rewriter import extras
+from rewriter.deployment.roster import Roster
 from rewriter.deployment.site_settings import Data, by_name
 from rewriter.deployment.sites import Sites
 from rewriter.runtime import settings
@@ -52,10 +53,10 @@ def flower_runtime(
             raise ValueError(f"{name} is a whole number from 1, not {value!r}")
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < math.inf:
         raise ValueError(f"timeout is a number of seconds above 0, not {timeout!r}")
-    sites = Sites(GridTransport(grid), min_sites, float(timeout), max_reply_bytes)
-    sites._wait_for(wait_for or min_sites or 1)
-    with settings.using(deployment=functools.partial(calling.run, sites)):
-        yield sites
+    roster = Roster(GridTransport(grid), min_sites, float(timeout), max_reply_bytes)
+    roster.wait_for(wait_for or min_sites or 1)
+    with settings.using(deployment=functools.partial(calling.run, roster)):
+        yield Sites(roster)
 
 
 def flower_client_app(data: Data | Mapping[str, Data] | None = None) -> "ClientApp":

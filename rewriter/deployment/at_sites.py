@@ -18,23 +18,27 @@ class Member(NamedTuple):
 
 
 class AtSites:
-    """A client argument or result under `flower_runtime`. The server can pass it to a call, and cannot read it."""
+    """A client argument or result under `flower_runtime`. The server can pass it to a call, and cannot read it.
+
+    `otherwise` serves the sites that `members` lacks. `among`, if given, are the only sites that a call on it asks.
+    """
 
     def __init__(
         self, members: Mapping[int, Member], otherwise: Member | None = None, among: Iterable[int] | None = None
     ) -> None:
-        self._members, self._otherwise = dict(members), otherwise
-        self._among = None if among is None else frozenset(among)
+        self.members, self.otherwise = dict(members), otherwise
+        self.among = None if among is None else frozenset(among)
         _alive.add(self)
 
     def updated(self, newer: "AtSites") -> "AtSites":
         """The members of `newer` where it has one, and these elsewhere, as at a site that missed a round."""
         if not isinstance(newer, AtSites):
             raise TypeError(f"updated takes another value that is held at the sites, not {newer!r:.200}")
-        return AtSites(self._members | newer._members, newer._otherwise or self._otherwise, self._among)
+        older = {} if newer.otherwise else self.members
+        return AtSites(older | newer.members, newer.otherwise or self.otherwise, self.among)
 
-    def _member(self, site: int) -> Member | None:
-        return self._members.get(site, self._otherwise)
+    def member(self, site: int) -> Member | None:
+        return self.members.get(site, self.otherwise)
 
     def __repr__(self) -> str:
         return "<a value that stays at the sites, for calls under flower_runtime>"
@@ -45,5 +49,5 @@ _alive: weakref.WeakSet[AtSites] = weakref.WeakSet()
 
 def still_held(site: int) -> list[str]:
     """The results that a site must keep. It drops the others."""
-    members = (value._member(site) for value in list(_alive))
+    members = (value.member(site) for value in list(_alive))
     return sorted({member.name for member in members if member and member.source is Source.HELD})

@@ -14,8 +14,8 @@ from rewriter.deployment import masks
 from rewriter.deployment.at_sites import AtSites, Member, still_held
 from rewriter.deployment.protocol import Header, Message, Source, label, result_name
 from rewriter.deployment.rings import MIN_SITES, Ring
+from rewriter.deployment.roster import Report, Roster, SiteError, listing
 from rewriter.deployment.server import Server
-from rewriter.deployment.sites import Report, SiteError, Sites, listing
 from rewriter.deployment.splitting import Split, differs_by_site
 from rewriter.deployment.values import from_bytes, to_bytes
 from rewriter.language.containers import pack
@@ -49,7 +49,7 @@ class _Reply(NamedTuple):
 
 
 def run(
-    sites: Sites, executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any], *, num_clients: int | None
+    roster: Roster, executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any], *, num_clients: int | None
 ) -> Any:
     """Stands in for `Executable.run`. A call whose clients are all at hand, or that has none, runs here."""
     program, signature = executable.program, executable.program.type_signature
@@ -63,7 +63,7 @@ def run(
                 _splits[executable] = Split(program)
             if _splits[executable].steps:
                 with _turn:
-                    call = _Call(sites, _splits[executable], bound, checked_count(num_clients))
+                    call = _Call(roster, _splits[executable], bound, checked_count(num_clients))
                     return call.result(signature.result)
             bound, num_clients = _unwrapped(bound, nobody=True), None
     except Mismatch as mismatch:
@@ -81,29 +81,29 @@ def _unwrapped(bound: Any, nobody: bool = False) -> Any:
 
 
 class _Call:
-    def __init__(self, sites: Sites, split: Split, bound: Any, num_clients: int | None) -> None:
+    def __init__(self, roster: Roster, split: Split, bound: Any, num_clients: int | None) -> None:
         assert split.site_program is not None
-        self.sites, self.split, self.program = sites, split, split.site_program
+        self.roster, self.split, self.program = roster, split, split.site_program
         self.id, self.server = secrets.token_hex(16), Server(split, bound)
-        self.report = sites.last_call = Report()
-        connected = sites._connected()
+        self.report = roster.last_call = Report()
+        connected = roster.connected()
         given = {name: functools.reduce(tuple.__getitem__, path, bound) for path, name in split.arguments.items()}
         self.arguments = {name: self._at_sites(argument) for name, argument in given.items()}
         values = self.arguments.values()
-        invited = [site for site in sites._names if all(x._among is None or site in x._among for x in values)]
+        invited = [site for site in roster.names if all(x.among is None or site in x.among for x in values)]
         if num_clients not in (None, len(invited)):
             raise ValueError(f"num_clients is {num_clients}, but there are {len(invited)} sites")
-        self.needed = sites.min_sites or max(len(invited), 1)
+        self.needed = roster.min_sites or max(len(invited), 1)
         self.is_secure = any(exchange.is_secure for exchange in self.program.exchanges)
         self.taking_part = invited
         absent = {site: "is not connected" for site in invited if site not in connected}
         for name, value in self.arguments.items():
-            absent = {site: f"holds no value for {name}" for site in invited if not value._member(site)} | absent
+            absent = {site: f"holds no value for {name}" for site in invited if not value.member(site)} | absent
         self._go_on_without(absent)
         self.public_keys: list[str] = []
         for number in range(len(split.steps)):
             self._exchange(number)
-        self.report.answered = [sites._names[site] for site in self.taking_part]
+        self.report.answered = [roster.names[site] for site in self.taking_part]
         if self.report.missing:
             message = f"the result is that of {len(self.taking_part)} of {len(invited)} sites:"
             warnings.warn(message + listing(self.report.missing), RuntimeWarning, stacklevel=caller()[1])
@@ -115,10 +115,10 @@ class _Call:
             if isinstance(value, Shards):
                 raise Mismatch(wrong(type_, value, "shards cannot be sent to sites").problem, argument=argument.name)
             items = list(ClientArgument.of(value, type_, argument.name).items())
-            if len(items) != len(self.sites._names):
-                problem = f"it has {len(items)} members, but there are {len(self.sites._names)} sites"
+            if len(items) != len(self.roster.names):
+                problem = f"it has {len(items)} members, but there are {len(self.roster.names)} sites"
                 raise Mismatch(problem, argument=argument.name)
-            value = AtSites({site: Member(Source.GIVEN, value=item) for site, item in zip(self.sites._names, items)})
+            value = AtSites({site: Member(Source.GIVEN, value=item) for site, item in zip(self.roster.names, items)})
 
         def checked(member: Member) -> Member:
             if member.type_ is not None and not type_.parts[0].is_assignable_from(member.type_):
@@ -128,28 +128,28 @@ class _Call:
             return member._replace(value=to_bytes(from_python(member.value, type_.parts[0])))
 
         try:
-            members = {site: checked(member) for site, member in value._members.items()}
-            return AtSites(members, value._otherwise and checked(value._otherwise), value._among)
+            members = {site: checked(member) for site, member in value.members.items()}
+            return AtSites(members, value.otherwise and checked(value.otherwise), value.among)
         except Mismatch as mismatch:
             mismatch.argument = argument.name
             raise
 
     def _go_on_without(self, faults: Mapping[int, str]) -> None:
-        self.report.missing |= {self.sites._names[site]: fault for site, fault in faults.items()}
+        self.report.missing |= {self.roster.names[site]: fault for site, fault in faults.items()}
         self.taking_part = [site for site in self.taking_part if site not in faults]
         count, missing = len(self.taking_part), self.report.missing
         if self.is_secure and count < MIN_SITES:
             raise SiteError(f"a secure sum needs {MIN_SITES} sites or more, and this one has {count}", missing)
         if count < self.needed:
-            rule = f"min_sites is {self.needed}" if self.sites.min_sites else "with no min_sites it needs them all"
+            rule = f"min_sites is {self.needed}" if self.roster.min_sites else "with no min_sites it needs them all"
             raise SiteError(f"the call has {count} of {count + len(missing)} sites, and {rule}", missing)
 
     def _exchange(self, number: int) -> None:
-        step, server, names = self.split.steps[number], self.server, self.sites._names
+        step, server, names = self.split.steps[number], self.server, self.roster.names
         rings = [ring for call in step.secure_sums for ring in server.rings(call, len(self.taking_part))]
         received = to_bytes(tuple(map(server.value, step.received)))
         requests = {site: self._request(number, site) | {"received": received} for site in self.taking_part}
-        replies, faults = self.sites._ask(self.program, requests, functools.partial(self._read, number, rings))
+        replies, faults = self.roster.ask(self.program, requests, functools.partial(self._read, number, rings))
         if number and faults:
             self.report.missing |= {names[site]: fault for site, fault in faults.items()}
             problem = f"the call failed in exchange {number + 1}, as it cannot go on without a site of the first"
@@ -164,10 +164,10 @@ class _Call:
 
     def _request(self, number: int, site: int) -> Message:
         read = self.program.exchanges[number].inputs.arguments.names
-        members = {name: x for name, value in self.arguments.items() if name in read and (x := value._member(site))}
+        members = {name: x for name, value in self.arguments.items() if name in read and (x := value.member(site))}
         sources = {name: (member.source, member.name) for name, member in members.items()}
         header = Header(self.id, number, self.program.digest, sources, still_held(site), self.public_keys)
-        selected = [self.server.selected(call, self.sites._names[site]) for call in self.split.steps[number].selected]
+        selected = [self.server.selected(call, self.roster.names[site]) for call in self.split.steps[number].selected]
         given = {f"given {name}": member.value for name, member in members.items() if member.source is Source.GIVEN}
         return {"header": header.to_bytes(), "selected": to_bytes(selected), **given}
 
@@ -175,7 +175,7 @@ class _Call:
         if reply.get("answers") != label(self.id, number):
             raise ValueError("a reply to another request")
         wanted = self.program.exchanges[number].in_the_clear
-        plain, keys = from_bytes(reply.get("clear", b""), wanted, self.sites.max_reply_bytes)
+        plain, keys = from_bytes(reply.get("clear", b""), wanted, self.roster.max_reply_bytes)
         public_key = b""
         if self.program.offers_key(number):
             masks.check_public_key(public_key := reply.get("key", b""))

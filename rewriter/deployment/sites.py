@@ -1,141 +1,47 @@
-"""The sites as the server knows them: who is expected, who answered, and who is missing."""
+"""The sites as a ServerApp's own code sees them."""
 
-import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 from rewriter.deployment.at_sites import AtSites, Member
-from rewriter.deployment.protocol import Message, Refusal, Source
-from rewriter.deployment.site_program import SiteProgram
+from rewriter.deployment.protocol import Source
+from rewriter.deployment.roster import Report, Roster
 from rewriter.deployment.site_settings import DEFAULT_DATA
-
-_Reply = TypeVar("_Reply")
-
-POLL_SECONDS = 0.25
-
-
-class SiteError(RuntimeError):
-    """A call that too few sites completed. `faults` says, by each one's name, what went wrong there."""
-
-    def __init__(self, problem: str, faults: Mapping[str, str] | None = None) -> None:
-        self.faults = dict(faults or {})
-        super().__init__(problem + listing(self.faults))
-
-
-class Transport(Protocol):
-    def connected(self) -> dict[int, str]:
-        """The sites' ids, each with the name that it is registered under, or ""."""
-
-    def exchange(self, requests: Mapping[int, Message], timeout: float) -> dict[int, Message | str]:
-        """For each site, its one reply, or what happened instead, in words that follow its name."""
-
-
-@dataclass
-class Report:
-    """Of one call at the sites. Each dict is by the sites' names."""
-
-    answered: list[str] = field(default_factory=list)
-    missing: dict[str, str] = field(default_factory=dict)
-    exchanges: int = 0
-    bytes_down: Counter[str] = field(default_factory=Counter)
-    bytes_up: Counter[str] = field(default_factory=Counter)
 
 
 class Sites:
-    """What `flower_runtime` gives. `last_call` has who `answered` and was `missing`, and the `exchanges` and bytes."""
+    """What `flower_runtime` gives."""
 
-    def __init__(self, transport: Transport, min_sites: int | None, timeout: float, max_reply_bytes: int) -> None:
-        self.min_sites, self.timeout, self.max_reply_bytes = min_sites, timeout, max_reply_bytes
-        self.last_call = Report()
-        self._transport = transport
-        # A site that has once been seen stays expected, so that none drops out unnoticed.
-        self._names: dict[int, str] = {}
-        self._programs: dict[int, set[str]] = defaultdict(set)
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
 
     @property
     def names(self) -> list[str]:
         """Every site seen so far, connected or not. A list given for a client argument is in this order."""
-        self._connected()
-        return list(self._names.values())
+        self._roster.connected()
+        return list(self._roster.names.values())
+
+    @property
+    def last_call(self) -> Report:
+        """Who `answered` and who was `missing`, with the `exchanges`, `bytes_down` and `bytes_up`."""
+        return self._roster.last_call
 
     def data(self, name: str = DEFAULT_DATA, *, among: Iterable[str] | None = None) -> AtSites:
         """Each site's own data of this name, as a client argument. `among` keeps the call to the sites so named."""
         if not isinstance(name, str):
             raise TypeError(f"a site's data has a string for a name, not {name!r:.200}")
+        return self._placed(Member(Source.DATA, name), among)
+
+    def each(self, value: Any, *, among: Iterable[str] | None = None) -> AtSites:
+        """The same member for every site, as a client argument: the state that they all start from, say."""
+        return self._placed(Member(Source.GIVEN, value=value), among)
+
+    def _placed(self, member: Member, among: Iterable[str] | None) -> AtSites:
         if among is None:
-            return AtSites({}, Member(Source.DATA, name))
-        ids = dict(zip(self.names, self._names))
+            return AtSites({}, member)
+        ids = dict(zip(self.names, self._roster.names))
         wanted = [among] if isinstance(among, str) else list(among)
         if unknown := [each for each in wanted if each not in ids]:
             raise ValueError(f"there is no site named {unknown[0]!r}; the sites are {', '.join(ids)}")
-        return AtSites({}, Member(Source.DATA, name), [ids[each] for each in wanted])
-
-    def each(self, value: Any) -> AtSites:
-        """The same member for every site, as a client argument: the state that they all start from, say."""
-        return AtSites({}, Member(Source.GIVEN, value=value))
-
-    def _connected(self) -> set[int]:
-        connected = self._transport.connected()
-        for site, name in sorted(connected.items(), key=lambda item: item[::-1]):
-            if site not in self._names:
-                self._names[site] = f"{name} ({site})" if name in self._names.values() else name or str(site)
-        return set(connected)
-
-    def _wait_for(self, count: int) -> None:
-        deadline = time.monotonic() + self.timeout
-        while (found := len(self._connected())) < count:
-            if time.monotonic() > deadline:
-                raise SiteError(f"after {self.timeout:g} s, {found} of the {count} sites needed are connected")
-            time.sleep(POLL_SECONDS)
-
-    def _ask(
-        self, program: SiteProgram, requests: Mapping[int, Message], read: Callable[[Message], _Reply]
-    ) -> tuple[dict[int, _Reply], dict[int, str]]:
-        """The replies, and the other sites' faults. `read` raises a `ValueError` that says what a site sent."""
-        outcomes = self._send(program, requests)
-        # A site that has restarted has lost the program, and has done nothing with the request.
-        forgot = {"refusal": Refusal.UNKNOWN_PROGRAM.name.encode()}
-        if again := {site: requests[site] for site, outcome in outcomes.items() if outcome == forgot}:
-            for site in again:
-                self._programs[site].clear()
-            outcomes |= self._send(program, again)
-        replies, faults = {}, {}
-        for site in requests:
-            outcome = outcomes[site]
-            if isinstance(outcome, str):
-                faults[site] = outcome
-            elif (size := _size(outcome)) > self.max_reply_bytes:
-                faults[site] = f"sent {size:,} bytes, and max_reply_bytes is {self.max_reply_bytes:,}"
-            elif "refusal" in outcome:
-                refusal = Refusal.__members__.get(outcome["refusal"].decode(errors="replace"))
-                faults[site] = refusal.value if refusal else "refused, for a reason that this release does not know"
-                faults[site] += f", whose digest is {program.digest}" * (refusal is Refusal.NOT_PINNED)
-            else:
-                try:
-                    replies[site] = read(outcome)
-                    self._programs[site].add(program.digest)
-                except ValueError as error:
-                    faults[site] = f"sent {error}"
-        return replies, faults
-
-    def _send(self, program: SiteProgram, requests: Mapping[int, Message]) -> dict[int, Message | str]:
-        whole = {
-            site: request if program.digest in self._programs[site] else request | {"program": program.content}
-            for site, request in requests.items()
-        }
-        outcomes = self._transport.exchange(whole, self.timeout)
-        self.last_call.exchanges += 1
-        for site, outcome in outcomes.items():
-            self.last_call.bytes_down[self._names[site]] += _size(whole[site])
-            self.last_call.bytes_up[self._names[site]] += 0 if isinstance(outcome, str) else _size(outcome)
-        return outcomes
-
-
-def listing(faults: Mapping[str, str]) -> str:
-    return "".join(f"\n  site {name} {fault}" for name, fault in faults.items())
-
-
-def _size(message: Message) -> int:
-    return sum(len(name) + len(part) for name, part in message.items())
+        members = {ids[each]: member for each in wanted}
+        return AtSites(members, among=members)

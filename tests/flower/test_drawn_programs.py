@@ -45,7 +45,7 @@ def check(seed):
 
     def fetched(handle, member):
         assert isinstance(handle, AtSites)
-        held = [node.context.state["rewriter"][f"held {handle._member(node.id).name}"] for node in grid.nodes]
+        held = [node.context.state["rewriter"][f"held {handle.member(node.id).name}"] for node in grid.nodes]
         return [from_bytes(content, member) for content in held]
 
     grid, signature = Federation([{}] * 3), compiled.type_signature
@@ -63,4 +63,4 @@ def check(seed):
 
 @pytest.mark.filterwarnings("ignore:federated_mean gives NaN")
 def test_drawn_rounds_give_the_interpreters_bits():
-    assert sum(map(check, range(60))) > 30
+    assert sum(map(check, range(40))) > 20

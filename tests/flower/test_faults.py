@@ -113,6 +113,10 @@ def test_state_survives_a_failed_round_and_a_missed_one():
         with pytest.warns(RuntimeWarning, match="site b holds no value for x"):
             assert total(newer) == 602
         assert total(state.updated(newer)) == 622
+        grid.nodes[0].context.state.clear()
+        with pytest.warns(RuntimeWarning, match="site a no longer holds"):
+            assert total(state) == 320
+        assert total(state.updated(sites.each(4000, among=["a"]))) == 4320
 
 
 def test_too_few_sites_connect():

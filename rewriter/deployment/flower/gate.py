@@ -30,9 +30,9 @@ from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, 
 
 from rewriter.deployment.flower.bundles import LoadedBundle
 from rewriter.deployment.flower.client_app import admitted_under
+from rewriter.deployment.roster import POLL_SECONDS
 from rewriter.deployment.site import log
 from rewriter.deployment.site_settings import read_settings
-from rewriter.deployment.sites import POLL_SECONDS
 
 _LOOPBACK = "127.0.0.1"
 _loaded = LoadedBundle()

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from rewriter.deployment.flower.messages import from_records, to_records
 from rewriter.deployment.protocol import Message
-from rewriter.deployment.sites import POLL_SECONDS
+from rewriter.deployment.roster import POLL_SECONDS
 
 # A request that nobody waits for expires, so that a slow site can catch up. Clocks may differ by this many seconds.
 _SKEW = 60
