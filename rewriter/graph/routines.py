@@ -39,7 +39,9 @@ class Routine:
         done: dict[Routine, Routine] = {}
         for each in self.nested():
             steps = [Step(node, [done[inner] for inner in routines]) for node, routines in each.steps]
-            done[each] = replace(each, steps=steps_of(replace(each, steps=steps)))
+            steps = steps_of(replace(each, steps=steps))
+            captures = self.captures if each is self else _captures(each.parameters, steps, each.results)
+            done[each] = replace(each, steps=steps, captures=captures)
         return done[self]
 
     def nodes(self) -> list[Node]:
@@ -171,11 +173,30 @@ class _Schedule:
         routines: dict[Body, Routine] = {}
         for body in sorted(self.depth, key=self.depth.__getitem__, reverse=True):
             steps = [Step(node, [routines[x] for x in node.bodies]) for node in self._steps(body, members[body])]
-            own = {*body.parameters, *(output for step in steps for output in step.node.outputs)}
-            read = dict.fromkeys([*(value for step in steps for value in reads(step)), *body.results])
-            captures = [value for value in read if value not in own and value.constant is None]
+            captures = _captures(body.parameters, steps, body.results)
             routines[body] = Routine(body.parameters, body.results, steps, captures)
         return routines[self.top]
+
+
+def _captures(parameters: Sequence[Value], steps: Sequence[Step], results: Sequence[Value]) -> list[Value]:
+    own = {*parameters, *(output for step in steps for output in step.node.outputs)}
+    read = dict.fromkeys([*(value for step in steps for value in reads(step)), *results])
+    return [value for value in read if value not in own and value.constant is None]
+
+
+def eagerly(routine: Routine) -> Routine:
+    """With deferred work done at once, if it is sure to end. Where this fails, the routine itself might not."""
+    nodes = {step.node for each in routine.nested() for step in each.steps if step.node.kind == "defer" and _ends(step)}
+
+    def inlined(each: Routine) -> list[Step]:
+        kept = [x for x in each.steps if not (x.node.kind == "force" and x.node.inputs[0].node in nodes)]
+        return [inner for step in kept for inner in (step.routines[0].steps if step.node in nodes else [step])]
+
+    return routine.rewritten(inlined) if nodes else routine
+
+
+def _ends(deferred: Step) -> bool:
+    return all(node.kind not in ("while", "foreign") for node in deferred.routines[0].nodes())
 
 
 def reads(step: Step) -> Sequence[Value]:

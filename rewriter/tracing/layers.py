@@ -121,7 +121,7 @@ def _geometry(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any) ->
 
 
 def _per_channel(values: Any, x: Tensor) -> Any:
-    return expand_dims(cast(values, x.dtype), range(1, x.ndim - 1))
+    return expand_dims(cast(values, x.dtype), [0, *range(2, x.ndim)])
 
 
 def _affine(x: Any, weight: Any, bias: Any) -> Any:

@@ -114,3 +114,9 @@ def test_kmeans_is_lloyds_algorithm_in_one_exchange_a_step():
 
 def test_a_pytorch_model_learns():
     assert example("torch_model", "sklearn", "torch").main(rounds=8, num_clients=4) > 0.7
+
+
+def test_a_character_model_learns_shakespeare():
+    ours, bigrams = example("shakespeare").main(rounds=2)
+    assert bigrams == pytest.approx(2.421, abs=1e-3)
+    assert ours < 3.4  # Guessing has 4.2.

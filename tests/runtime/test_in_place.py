@@ -89,3 +89,30 @@ def test_machine_code_sorts_shuffles_and_slices_clients_of_any_size():
     with rw.local_runtime(native=True):
         assert executable.run([clients], {}) == rw.interpret(comp, clients)
         assert not any("leaves" in line for line in executable.backends()["clients, pass 1"])
+
+
+def test_loops_over_clients_of_many_sizes_run_one_by_one():
+    def work(x, i):
+        def step(start, total):
+            rows = x[start : start + 3]
+            return start + 3, total + rows.max(0) + (-rows).min(0) * rows.sum() + x[i]
+
+        _, total = rw.while_loop(lambda start, _: start < x.shape[0], step, (np.int64(0), np.full(2, -0.0)))
+        return rw.scan(lambda t, row: (rw.cond(row[0] > 0, lambda: t + row, lambda: -t), t[0]), total, x)
+
+    @rw.federated_computation(rw.FederatedType(((np.float64, [None, 2]), np.int64), rw.CLIENTS))
+    def comp(data):
+        return rw.federated_map(work, data)
+
+    random = np.random.default_rng(0)
+    clients = [(random.choice([-0.0, 0.0, 1, -2], (n, 2)), n // 2) for n in range(1, 12)]
+    executable = Executable(rw.compile(comp))
+    with rw.local_runtime(native=False):
+        # With no rows, the index that is out of range is never used.
+        np.testing.assert_equal(
+            comp([*clients, (np.ones((0, 2)), 7)]), rw.interpret(comp, [*clients, (np.ones((0, 2)), 7)])
+        )
+        with pytest.raises(IndexError, match="client 11"):
+            comp([*clients, (np.ones((1, 2)), 7)])
+        executable._plan.passes[0].backends.numpy._together = None
+        np.testing.assert_equal(executable.run([clients], {}), rw.interpret(comp, clients))

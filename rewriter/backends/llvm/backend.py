@@ -11,7 +11,7 @@ from rewriter.backends.llvm.ir import Uncovered
 from rewriter.backends.numpy.backend import NumPy
 from rewriter.graph.costs import TYPICAL_SIZE, estimate
 from rewriter.graph.nodes import Node, Value
-from rewriter.graph.routines import Routine, Step, reads
+from rewriter.graph.routines import Routine, Step, eagerly, reads
 
 MAX_STEPS = 2000
 MAX_BODIES = 64
@@ -23,6 +23,7 @@ _ELEMENTS_PER_STEP = 500_000
 _STEPS_TO_START = 20
 # Machine code takes about half as long as NumPy.
 _RATE = 0.5
+_CUTTING_SLOWNESS = 4
 # Past this much memory for one client, NumPy's own loops are long, and BLAS is better at matrices.
 _LARGEST_CLIENT = 8 << 20
 
@@ -39,10 +40,13 @@ class Llvm(Backend):
             raise Declined(f"NumPy is as quick where one client needs more than {_LARGEST_CLIENT >> 20} MB")
         if any(map(is_for_library, self.routine.nodes())):
             raise Declined("it has no convolution, pooling or recurrent layer")
-        return Price((steps + _STEPS_TO_START) * _ELEMENTS_PER_STEP * (1 - _RATE), _RATE)
+        # In a loop that cuts batches of its own, NumPy's time goes to its calls, which `work` leaves out.
+        inner = [node for each in self.routine.nested()[:-1] for node, _ in each.steps if node.kind == "operation"]
+        slowness = _CUTTING_SLOWNESS if any(node.detail.op.shape_from_values for node in inner) else 1
+        return Price((steps + _STEPS_TO_START) * _ELEMENTS_PER_STEP * (1 - _RATE) / slowness, _RATE)
 
     def prepare(self) -> None:
-        routine = self.routine.rewritten(spelled_out).rewritten(updating_last)
+        routine = eagerly(self.routine).rewritten(spelled_out).rewritten(updating_last)
         if any(node.kind == "foreign" for node in routine.nodes()):
             raise Declined("the work calls a foreign function")
         if len(routine.nested()) > MAX_BODIES or len(routine.nodes()) > MAX_STEPS:

@@ -1,17 +1,24 @@
 """The back end that the others are priced against, and fall back on."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
+from typing import Any
 
-from rewriter.backends.batches import Batch, concatenate, take
+import numpy as np
+
+from rewriter.backends.batches import Batch, concatenate, group_by_shape, is_ragged, stack, take, tensors
 from rewriter.backends.interface import Backend, Price
+from rewriter.backends.numpy.alone import function_of
 from rewriter.backends.numpy.machine import Code, code_of
 from rewriter.backends.numpy.room import Overgrown, check_room, room
-from rewriter.graph.costs import BLOCK_BYTES, estimate, shared_matrices
-from rewriter.graph.routines import Routine
+from rewriter.graph.costs import BLOCK_BYTES, TYPICAL_SIZE, estimate, shared_matrices
+from rewriter.graph.routines import Routine, eagerly
 
 # A block is cut up when it turns out to need the memory of more than this many.
 _MOST_BLOCKS = 8
+# Small clients with loops run one by one, where fewer than this many on average have one shape.
+_FEW_LANES, _SMALL_CLIENT = 4, 1 << 20
 
 
 class NumPy(Backend):
@@ -29,6 +36,12 @@ class NumPy(Backend):
     def _code(self) -> Code:
         return code_of(self.routine)
 
+    @cached_property
+    def _alone(self) -> Callable[..., Sequence[Any]] | None:
+        return (
+            function_of(eagerly(self.routine)) if estimate(self.routine, TYPICAL_SIZE).memory <= _SMALL_CLIENT else None
+        )
+
     def price(self) -> Price:
         return Price(start=0, rate=1)
 
@@ -36,6 +49,15 @@ class NumPy(Backend):
         pass
 
     def run(self, count: int, inputs: Sequence[Batch]) -> list[Batch]:
+        if any(map(is_ragged, inputs)) and self._alone and count < _FEW_LANES * len(group_by_shape(inputs, count)):
+            rows = zip(*(tensors(batch, count) for batch in inputs))
+            # What fails may be work that the client did not need. The other way will tell.
+            with contextlib.suppress(ValueError, IndexError, MemoryError):
+                results = [self._alone(*[x[()] for x in row]) for row in rows]
+                return [stack(list(map(np.asarray, column))) for column in zip(*results)]
+        return self._together(count, inputs)
+
+    def _together(self, count: int, inputs: Sequence[Batch]) -> list[Batch]:
         def check(size: int) -> None:
             blocks = count * self._share(max(size - 1, 0).bit_length()) // BLOCK_BYTES
             if blocks > _MOST_BLOCKS:
@@ -50,4 +72,4 @@ class NumPy(Backend):
         finally:
             room.reset(token)
         parts = [(min(size, count - i), take(inputs, slice(i, i + size))) for i in range(0, count, size)]
-        return concatenate([(lanes, self.run(lanes, own)) for lanes, own in parts])
+        return concatenate([(lanes, self._together(lanes, own)) for lanes, own in parts])

@@ -59,7 +59,7 @@ class Torch(NumPy):
         self._dispatcher.enter_thread()
         inputs = list(map(self._dispatcher.placed, inputs))
         if self.device is None:
-            return super().run(count, inputs)
+            return self._together(count, inputs)
         results = self._code.run(count, inputs)
         summed = self.summed or [False] * len(results)
         return [self._dispatcher.fetched(batch, count if only else None) for batch, only in zip(results, summed)]

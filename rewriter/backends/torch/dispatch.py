@@ -13,6 +13,7 @@ from rewriter import extras, locks
 from rewriter.backends.batches import Batch, Resident, Sequences, Total, is_ragged, ragged
 from rewriter.backends.numpy.machine import numpy_kernel
 from rewriter.backends.torch.kernels import IN_PLACE, KERNELS, QUICKER_ON_CPU
+from rewriter.backends.torch.memory import recycling
 from rewriter.backends.torch.residents import DTYPES, OnDevice, to_tensor
 from rewriter.graph.routines import Routine
 from rewriter.ops import Array, Attribute, Op
@@ -66,6 +67,7 @@ class Dispatcher:
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_one_thread())
+            stack.enter_context(recycling())
             stack.enter_context(torch.autocast(self._device.type if self._device else "cpu", enabled=False))
             if self._device and self._device.type == "cuda":
                 stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewriter.backends.torch import networks
+from rewriter.backends.torch import memory, networks
 from rewriter.graph.contractions import matmul_subscripts
 
 _Kernel = Callable[..., Tensor | None]
@@ -32,13 +32,51 @@ def _einsum(*operands: Tensor, subscripts: str) -> Tensor | None:
     """A factor that all lanes share loses its leading axis, so that theirs join the rows of one product."""
     if len(operands) != 2 or not operands[0].is_floating_point():
         return None
-    *words, output = subscripts.replace("->", ",").split(",")
     lane = next(letter for letter in string.ascii_letters if letter not in subscripts)
-    inputs = ",".join(lane * (len(x) > 1) + word for x, word in zip(operands, words))
-    product = torch.einsum(
-        f"{inputs}->{lane * (lane in inputs)}{output}", *[x if len(x) > 1 else x[0] for x in operands]
+    (p, q), (*words, output) = (x if len(x) > 1 else x[0] for x in operands), subscripts.replace("->", ",").split(",")
+    p_word, q_word = (lane * (len(x) > 1) + word for x, word in zip(operands, words))
+    word = lane * (lane in p_word + q_word) + output
+    sizes = dict(zip(p_word + q_word, p.shape + q.shape))
+    is_plain = all(sum(letter in each for each in (p_word, q_word, word)) > 1 for letter in sizes)
+    if (
+        is_plain
+        and len(set(p_word)) == p.ndim
+        and len(set(q_word)) == q.ndim
+        and p.shape == tuple(map(sizes.get, p_word))
+    ):
+        product = _product(p, q, p_word, q_word, word, sizes)
+    else:
+        product = torch.einsum(f"{p_word},{q_word}->{word}", p, q)
+    return product if lane in word else product[None]
+
+
+def _product(p: Tensor, q: Tensor, p_word: str, q_word: str, word: str, sizes: dict[str, int]) -> Tensor:
+    """One stack of matrix products, laid out as the result is wanted if that can be."""
+    if word[-1:] not in q_word:
+        p, q, p_word, q_word = q, p, q_word, p_word
+    stack = [letter for letter in word if letter in p_word and letter in q_word]
+    # Rows and columns keep the order that they have in memory, so that they join with no copy.
+    rows, columns, summed = (
+        sorted(filter(wanted, own), key=lambda letter: -x.stride(own.index(letter)))
+        for x, own, wanted in (
+            (p, p_word, lambda letter: letter not in q_word),
+            (q, q_word, lambda letter: letter not in p_word),
+            (*((p, p_word) if p.numel() > q.numel() else (q, q_word)), lambda letter: letter not in word),
+        )
     )
-    return product if lane in inputs else product[None]
+
+    def arranged(x: Tensor, own: str, *groups: list[str]) -> Tensor:
+        ordered = x.permute([own.index(letter) for group in groups for letter in group])
+        return ordered.reshape([math.prod(map(sizes.__getitem__, group)) for group in groups])
+
+    p, q, order = (
+        arranged(p, p_word, stack, rows, summed),
+        arranged(q, q_word, stack, summed, columns),
+        stack + rows + columns,
+    )
+    out = memory.empty((len(p), p.shape[1], q.shape[2]), p)
+    torch.bmm(p, q, out=out) if stack else torch.mm(p[0], q[0], out=out[0])
+    return out.view([sizes[letter] for letter in order]).permute(list(map(order.index, word)))
 
 
 def _matmul(p: Tensor, q: Tensor) -> Tensor | None:
@@ -68,9 +106,10 @@ def _update(
     if not alpha:
         p, alpha = p * _lifted(scale, 3), 1
     lanes, matrix = max(len(base), len(p), len(q)), _matrices(base, word, rows, columns)
-    target = matrix if out is not None and matrix.data_ptr() == out.data_ptr() else None
+    in_place = out is not None and matrix.data_ptr() == out.data_ptr()
+    target = matrix if in_place else memory.empty((lanes, *matrix.shape[1:]), base)
     if lanes == 1:
-        result = torch.addmm(matrix[0], p[0], q[0], alpha=sign * alpha, out=None if target is None else target[0])
+        result = torch.addmm(matrix[0], p[0], q[0], alpha=sign * alpha, out=target[0])
     else:
         result = torch.baddbmm(matrix, p.expand(lanes, -1, -1), q.expand(lanes, -1, -1), alpha=sign * alpha, out=target)
     return result.reshape(lanes, *base.shape[1:])
@@ -111,11 +150,16 @@ def _places(x: Tensor, indices: Tensor, axis: int, along: bool) -> tuple[Tensor,
 def _scatter(along: bool) -> _Kernel:
     def kernel(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, out: Tensor | None = None) -> Tensor:
         lanes = max(len(x), len(indices), len(updates))
-        result = x.expand(lanes, *x.shape[1:]).clone() if out is None else out
+        result = memory.empty((lanes, *x.shape[1:]), x).copy_(x) if out is None else out
         updates = _lifted(updates, x.ndim if along else x.ndim + indices.ndim - 2)
         return result.index_put_(_places(result, indices, axis, along), updates, accumulate=True)
 
     return kernel
+
+
+def _relu_gradient(g: Tensor, y: Tensor, out: Tensor | None = None) -> Any:
+    gradient = torch.ops.aten.threshold_backward
+    return gradient(g, y, 0) if out is None else gradient(g, y, 0, grad_input=out)
 
 
 _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
@@ -126,7 +170,7 @@ _OF_FLOATS: dict[str, Callable[..., Tensor]] = {
     "divide": torch.divide,
     "expit": torch.sigmoid,
     "relu": lambda x, out=None: torch.threshold(x, 0, 0, out=out),
-    "relu_gradient": lambda g, y: torch.ops.aten.threshold_backward(g, y, 0),
+    "relu_gradient": _relu_gradient,
 }
 _OF_ANY = """add subtract multiply maximum minimum where isnan isfinite logical_and logical_or logical_not
     not_equal less less_equal greater greater_equal"""
@@ -151,8 +195,6 @@ KERNELS: dict[str, _Kernel] = {
     "scatter_add_along_axis": _scatter(along=True),
 }
 # These take `out=`, which is one of the operands.
-IN_PLACE = {*_OF_FLOATS, "add", "subtract", "multiply", "update", "scatter_add", "scatter_add_along_axis"} - {
-    "relu_gradient"
-}
+IN_PLACE = {*_OF_FLOATS, "add", "subtract", "multiply", "update", "scatter_add", "scatter_add_along_axis", "softmax"}
 # NumPy is as quick at the others.
-QUICKER_ON_CPU = {*IN_PLACE, *networks.KERNELS, "relu_gradient", "matmul", "einsum", "sum", "sum_like"} - {"sqrt"}
+QUICKER_ON_CPU = {*IN_PLACE, *networks.KERNELS, "matmul", "einsum", "sum", "sum_like"} - {"sqrt"}

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rewriter.backends.torch import memory
+
 _aten = torch.ops.aten
 _Padding = Sequence[tuple[int, int]]
-# With no more inputs than this to each output, a plain product gives a convolution's weight gradient sooner.
-_FEW_INPUTS = 32
+# With this few inputs to each output, or outputs in each image, a plain product gives the weights' gradient sooner.
+_FEW_INPUTS, _FEW_POSITIONS = 32, 16
 
 
 def _spread(*tensors: Tensor) -> list[Tensor]:
@@ -80,14 +82,15 @@ def _convolution_input_gradient(g: Tensor, x: Tensor, w: Tensor, **how: Any) -> 
 
 def _convolution_weight_gradient(g: Tensor, x: Tensor, w: Tensor, **how: Any) -> Any:
     g, x, _ = _spread(g, x, w)
-    if how["groups"] == 1 and math.prod(w.shape[2:]) <= _FEW_INPUTS:
+    if how["groups"] == 1 and (math.prod(w.shape[2:]) <= _FEW_INPUTS or math.prod(g.shape[3:]) <= _FEW_POSITIONS):
         windows = functional.pad(x, [width for pair in reversed(how["padding"]) for width in pair])
         for axis, (size, stride, gap) in enumerate(zip(w.shape[3:], how["stride"], how["dilation"]), 3):
             windows = windows.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
         positions, offsets = "xyz"[: x.ndim - 3], "ijk"[: x.ndim - 3]
         columns = torch.einsum(f"lnc{positions}{offsets}->lc{offsets}n{positions}", windows)
         columns = columns.reshape(len(x), math.prod(w.shape[2:]), -1)
-        return (columns @ g.movedim(2, -1).flatten(1, -2)).mT.reshape(len(x), *w.shape[1:])
+        out = memory.empty((len(x), w.shape[1], columns.shape[1]), w)
+        return torch.bmm(g.movedim(2, -1).flatten(1, -2).mT, columns.mT, out=out).view(len(x), *w.shape[1:])
     return _Convolution(x, w, True, **how).gradient(g, 1).reshape(len(x), *w.shape[1:])
 
 
@@ -147,12 +150,16 @@ def _attention(*operands: Tensor) -> Tensor:
     return result.reshape(*stack, *result.shape[-2:])
 
 
+def _softmax(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.softmax(x, -1, out=out if out is not None and out.is_contiguous() else memory.empty(x.shape, x))
+
+
 KERNELS: dict[str, Callable[..., Tensor | None]] = {
     "gelu": lambda x, approximate: functional.gelu(x, approximate="tanh" if approximate else "none"),
     "gelu_gradient": lambda g, x, approximate: _aten.gelu_backward(
         *_spread(g, x), approximate="tanh" if approximate else "none"
     ),
-    "softmax": lambda x: x.softmax(-1),
+    "softmax": _softmax,
     "log_softmax": lambda x: x.log_softmax(-1),
     "attention": _attention,
     **dict.fromkeys(["standardize", "standardize_gradient"], _standardize),

@@ -1,0 +1,162 @@
+"""A routine as a Python function of one client, for loops over clients whose shapes differ too much to share a batch.
+
+Such loops take many small steps, so what counts is the time between NumPy's calls. Only names that are made here go
+into the source.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rewriter.backends.numpy.control import check_abandoned
+from rewriter.graph.contractions import made_by
+from rewriter.graph.nodes import Node, Value, shape_of
+from rewriter.graph.routines import Routine, Step, reads
+from rewriter.language.types import TensorType
+from rewriter.language.values import zeros
+from rewriter.ops import OPS, Array
+
+# Each routine is a function, and they call each other.
+_MOST_ROUTINES = 32
+# NumPy's scalars wrap as its arrays do, and their operators are ten times as quick as a ufunc.
+_ON_INTEGERS = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "greater": "{0} > {1}",
+    "greater_equal": "{0} >= {1}",
+    "equal": "{0} == {1}",
+    "maximum": "{0} if {0} > {1} else {1}",
+    "minimum": "{0} if {0} < {1} else {1}",
+    "where": "{1} if {0} else {2}",
+}
+
+
+def function_of(routine: Routine) -> Callable[..., Sequence[Any]] | None:
+    """It takes the parameters and the captures. None if the routine has no loop, or anything but tensors."""
+    nested, nodes = routine.nested(), routine.nodes()
+    values = [*routine.parameters, *routine.captures, *(value for node in nodes for value in node.outputs)]
+    kinds = {node.kind for node in nodes}
+    is_covered = kinds <= {"operation", *_CONTROL} and all(isinstance(value.type_, TensorType) for value in values)
+    if not (is_covered and kinds & {"while", "scan"} and len(nested) <= _MOST_ROUTINES):
+        return None
+    source = _Source()
+    for each in nested:
+        source.define(each)
+    return source.namespace[source.name(routine)]  # type: ignore[no-any-return]
+
+
+class _Source:
+    def __init__(self) -> None:
+        self.namespace: dict[str, Any] = {"array": np.asarray}
+        self._names: dict[Value | Routine, str] = {}
+
+    def name(self, thing: Value | Routine) -> str:
+        name = self._names.setdefault(thing, f"v{len(self._names)}")
+        if isinstance(thing, Value) and thing.constant is not None:
+            self.namespace[name] = thing.constant[0]
+        return name
+
+    def names(self, things: Iterable[Value | Routine]) -> str:
+        return "".join(f"{self.name(thing)}, " for thing in things)
+
+    def bound(self, function: Any) -> str:
+        self.namespace[name := f"f{len(self.namespace)}"] = function
+        return name
+
+    def define(self, routine: Routine) -> None:
+        own, needed, lines = {step.node for step in routine.steps}, set(routine.results), []
+        for step in reversed(routine.steps):
+            if not needed.isdisjoint(step.node.outputs):
+                line, operands = self._line(step, own)
+                lines.append(line)
+                needed.update(operands)
+        head = f"def {self.name(routine)}({self.names([*routine.parameters, *routine.captures])}):"
+        exec("\n    ".join([head, *reversed(lines), f"return ({self.names(routine.results)})"]), self.namespace)
+
+    def _line(self, step: Step, own: set[Node]) -> tuple[str, Sequence[Value]]:
+        node = step.node
+        if node.kind != "operation":
+            bodies = "".join(f"{self.name(each)}, ({self.names(each.captures)}), " for each in step.routines)
+            control = self.bound(partial(_CONTROL[node.kind], node))
+            return f"({self.names(node.outputs)}) = {control}(({self.names(node.inputs)}), {bodies})", reads(step)
+        if run := _run_of_rows(node, own):
+            call = self.bound(partial(_rows, dict(node.detail.attributes)["axis"]))
+            return f"{self.name(node.outputs[0])} = {call}({self.names(run)})", run
+        return f"{self.name(node.outputs[0])} = {self._expression(node)}", node.inputs
+
+    def _expression(self, node: Node) -> str:
+        op, attributes, names = node.detail.op, dict(node.detail.attributes), list(map(self.name, node.inputs))
+        dtype, is_scalar = node.detail.children[-1].type_signature.dtype, not any(map(shape_of, node.inputs))
+        if is_scalar and dtype.kind == "i" and op.name in _ON_INTEGERS:
+            return _ON_INTEGERS[op.name].format(*names)
+        if isinstance(op.kernel, np.ufunc):
+            return f"{self.bound(op.kernel)}({', '.join(names)})"
+        if op.name in ("sum", "max", "min") and attributes["axes"]:
+            ufunc = {"sum": np.add, "max": np.maximum, "min": np.minimum}[op.name]
+            reduce = self.bound(
+                partial(ufunc.reduce, axis=attributes["axes"], dtype=dtype, keepdims=attributes["keepdims"])
+            )
+            if op.name == "sum":
+                return f"{reduce}({names[0]})"
+            # Only the kernel orders zeros by their sign.
+            careful = self.bound(partial(op.kernel, **attributes))
+            return (
+                f"y if {self.bound(np.count_nonzero)}(y := {reduce}({names[0]})) == y.size else {careful}({names[0]})"
+            )
+        if op.name == "transpose":
+            return f"{names[0]}.transpose({self.bound(attributes['axes'])})"
+        if op.name == "expand_dims":
+            return f"{names[0]}[{self.bound((*[slice(None)] * attributes['axis'], None))}]"
+        if op.name == "cast" and dtype.kind != "f":
+            return f"{names[0]}.astype({self.bound(np.dtype(attributes['dtype']))})"
+        arrays = ", ".join(name if shape_of(x) else f"array({name})" for name, x in zip(names, node.inputs))
+        return f"{self.bound(partial(op.kernel, **attributes))}({arrays})" + "[()]" * (not shape_of(node.outputs[0]))
+
+
+def _run_of_rows(node: Node, own: set[Node]) -> list[Value] | None:
+    """`x`, `count` and `start`, if this is `take(x, arange(count) + start)`."""
+    if node.detail.op.name == "take" and made_by(node.inputs[1]) == "add" and (add := node.inputs[1].node) in own:
+        start, places = sorted(add.inputs, key=lambda value: len(shape_of(value)))
+        if made_by(places) == "arange" and places.node and places.node in own and not shape_of(start):
+            return [node.inputs[0], places.node.inputs[0], start]
+    return None
+
+
+def _rows(axis: int, x: Array, count: Any, start: Any) -> Any:
+    if 0 <= start <= (stop := start + count) <= x.shape[axis]:
+        return x[(*[slice(None)] * axis, slice(start, stop))] if axis else x[start:stop]
+    return OPS["take"].kernel(x, np.arange(count) + start, axis=axis)
+
+
+def _cond(_: Node, inputs: Any, if_true: Any, its_captures: Any, if_false: Any, other_captures: Any) -> Any:
+    return if_true(*its_captures) if inputs[0] else if_false(*other_captures)
+
+
+def _while(_: Node, state: Any, test: Any, for_test: Any, step: Any, for_step: Any) -> Any:
+    while test(*state, *for_test)[0]:
+        check_abandoned()
+        state = step(*state, *for_step)
+    return state
+
+
+def _scan(node: Node, inputs: Any, step: Any, captures: Any) -> Any:
+    size, rows = node.detail, []
+    carry, xs = inputs[:size], inputs[size:]
+    if len(lengths := sorted(set(map(len, xs)))) > 1:
+        raise ValueError(f"scan takes tensors of one length, not {lengths}")
+    for row in zip(*xs):
+        check_abandoned()
+        results = step(*carry, *row, *captures)
+        carry = results[:size]
+        rows.append(results[size:])
+    stacks = map(np.stack, zip(*rows)) if rows else (zeros(output.type_) for output in node.outputs[size:])
+    return tuple(itertools.chain(carry, stacks))
+
+
+_CONTROL: dict[str, Callable[..., Any]] = {"cond": _cond, "while": _while, "scan": _scan}
