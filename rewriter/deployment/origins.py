@@ -24,6 +24,7 @@ class Origin:
 def trace(program: SiteProgram) -> Iterator[Outputs[Any]]:
     """The origins of each exchange's outputs."""
     kept: Any = ()
+    keys: list[Any] = []
     for exchange in program.exchanges:
         types = exchange.inputs
         inputs = Inputs(
@@ -31,10 +32,11 @@ def trace(program: SiteProgram) -> Iterator[Outputs[Any]]:
             position=Origin(frozenset([_RANDOM])),
             kept=kept,
             received=_spread(Origin(), types.received),
-            selected=_spread(Origin(), types.selected),
+            selected=_mixed(keys, types.selected),
         )
         outputs = Outputs(*_of_call(exchange.section.function, tuple(inputs), is_outermost=True))
         kept = outputs.kept
+        keys.append(outputs.keys)
         yield outputs
 
 
@@ -63,12 +65,12 @@ def _of_call(function: Lambda, argument: Any, is_outermost: bool) -> Any:
                 origins[term] = argument
             case Struct():
                 origins[term] = tuple(children)
-            case Selection():
-                origins[term] = children[0][term.index] if isinstance(children[0], tuple) else _mixed(children, term)
+            case Selection() if isinstance(children[0], tuple):
+                origins[term] = children[0][term.index]
             case Call(function=Section() as section) if is_outermost and term.argument is not None:
                 origins[term] = _of_call(section.function, children[1], is_outermost=False)
             case _:
-                origins[term] = _mixed(children, term)
+                origins[term] = _mixed(children, term.type_signature)
     return origins[function.result]
 
 
@@ -78,6 +80,6 @@ def _may_be_parameter(reference: Reference, function: Lambda) -> bool:
     return reference.name == function.parameter_name and bool(own and reference.type_signature.is_assignable_from(own))
 
 
-def _mixed(origins: list[Any], term: Term) -> Any:
+def _mixed(origins: list[Any], type_: Type) -> Any:
     sources = frozenset[str]().union(*(origin.sources for origin in flatten(tuple(origins))))
-    return _spread(Origin(sources), term.type_signature)
+    return _spread(Origin(sources), type_)

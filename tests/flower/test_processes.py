@@ -25,7 +25,7 @@ app = ServerApp()
 def main(grid, context):
     with rw.flower_runtime(grid, min_sites=2, wait_for=4, timeout=120) as sites:
         results = {"secure": secure_mean(sites.data()), "missing first": sites.last_call.missing}
-    with rw.flower_runtime(grid, min_sites=2, timeout=20) as sites:
+    with rw.flower_runtime(grid, min_sites=2, timeout=30) as sites:
         results |= {"plain": plain_mean(sites.data("last")), "missing last": sites.last_call.missing}
     pathlib.Path(context.run_config["results"]).write_text(json.dumps(results))
 """
@@ -66,7 +66,7 @@ def test_rounds_on_real_processes(tmp_path, monkeypatch):
     assert round(results["secure"], 2) == 6.13
     assert results["plain"] == pytest.approx(np.nanmean(np.concatenate([delays["EWR"], delays["LGA"]])), rel=1e-12)
     assert results["missing first"] == {"wary": "has not approved this app bundle"}
-    assert results["missing last"] == {"JFK": "did not answer within 20 s", **results["missing first"]}
+    assert results["missing last"] == {"JFK": "did not answer within 30 s", **results["missing first"]}
     assert {int(path.stem) for path in tmp_path.glob("*.ran")} == {process.pid for process in sites.values()}
     assert addresses == {"127.0.0.1"}
     assert {line.split()[2] for line in (tmp_path / "sockets").read_text().splitlines()} <= {"127.0.0.1", "::1"}

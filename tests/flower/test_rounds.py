@@ -55,6 +55,7 @@ def test_a_site_gets_only_what_it_selects():
         assert max(sum(map(len, node.requests[-1].values())) for node in grid.nodes) < 1000
         with pytest.raises(ValueError, match="from 0 to max_key, 999, but site b sent others"):
             looked_up(table, keyed(sites, [[1], [1000], [2]]))
+    assert "sends in the clear int32 (4 bytes): computed from keys\n" in rw.explain(looked_up).parties["at each site"]
 
 
 def keyed(sites, members):
