@@ -45,6 +45,14 @@ class Index:
         self.at = remembered(self.at)
 
 
+class Spliced(Index):
+    """The first positions are `near`, and the others those of `root`, `shift` axes on."""
+
+    def __init__(self, near: tuple[Expr, ...], root: Index, shift: int) -> None:
+        super().__init__(lambda k: z3.simplify(_look_up(near, k, root.at(_step(k, shift)))))
+        self.near, self.root, self.shift = near, root, shift
+
+
 @dataclass(eq=False)
 class Permutation:
     """Of axes counted from the first, as NumPy's are. The identities of all lengths are one, as in the e-graph."""
@@ -128,7 +136,24 @@ class Indices(Logic):
         self.facts.append(z3.Implies(unit, self.count(narrower) == self.count(shape)))
         return narrower
 
+    @remembered
+    def with_sizes(self, shape: Shape, skip: int, drop: int, *sizes: Expr) -> Shape:
+        """Passes over `skip` axes, and puts these in the place of the next `drop`."""
+        near = [*(shape.size(z3.IntVal(k)) for k in range(skip)), *sizes]
+        for k in range(len(near)):
+            self.mention(z3.IntVal(k))
+        shift = drop - len(sizes)
+        return Shape(
+            shape.rank - shift, lambda k: z3.simplify(z3.If(k < 0, 1, _look_up(near, k, shape.size(_step(k, shift)))))
+        )
+
     # ---- Indices
+
+    def with_positions(self, index: Index, skip: int, drop: int, *positions: Expr) -> Index:
+        """The same for an index."""
+        whole = index if isinstance(index, Spliced) else Spliced((), index, 0)
+        old = [index.at(z3.IntVal(k)) for k in range(max(len(whole.near), skip + drop))]
+        return Spliced((*old[:skip], *positions, *old[skip + drop :]), whole.root, whole.shift + drop - len(positions))
 
     def any_index(self, made_for: Shape | None = None) -> Index:
         positions = z3.Function(self.name("index"), INT, INT)
@@ -225,6 +250,16 @@ class Indices(Logic):
         self.facts.append(z3.Implies(z3.And(offset >= 0, offset < self.count(shape)), found))
         return index
 
+    def paired(self, outer: Expr, inner: Expr, size: Expr) -> Expr:
+        """The position on two merged axes, of which the inner has this size. Lemma: `unpaired` undoes it."""
+        position = z3.Function("paired", INT, INT, INT, INT)(outer, inner, size)
+        found = self.unpaired(position, size)
+        self.facts.append(z3.Implies(z3.And(inner >= 0, inner < size), z3.And(found[0] == outer, found[1] == inner)))
+        return position
+
+    def unpaired(self, position: Expr, size: Expr) -> tuple[Expr, Expr]:
+        return z3.Function("outer", INT, INT, INT)(position, size), z3.Function("inner", INT, INT, INT)(position, size)
+
     # The test of the lemmas puts NumPy's functions in the place of these three.
 
     def new_count(self, shape: Shape) -> Expr:
@@ -237,11 +272,18 @@ class Indices(Logic):
         return self.any_index(shape)
 
 
+def product(a: Expr, b: Expr) -> Expr:
+    """Of two unknown sizes the solver knows only that it is a function, as it is bad at multiplying them."""
+    if any(isinstance(x, int) or not z3.is_int(x) or z3.is_int_value(z3.simplify(x)) for x in (a, b)):
+        return a * b
+    return z3.Function("product", INT, INT, INT)(a, b)
+
+
 def _step(k: Expr, by: int) -> Expr:
     return z3.simplify(k + by)
 
 
-def _look_up(table: Sequence[int], key: Expr, otherwise: Expr) -> Expr:
+def _look_up(table: Sequence[Expr], key: Expr, otherwise: Expr) -> Expr:
     for position, value in enumerate(table):
         otherwise = z3.If(key == position, value, otherwise)
     return otherwise

@@ -9,7 +9,7 @@ from typing import Any
 
 import z3
 
-from rewriter.proofs import tensors
+from rewriter.proofs import contractions, tensors
 from rewriter.proofs.domain import INT, TYPE, VALUE, Domain, Fold, Value, World
 from rewriter.proofs.logic import TRUE, Expr, Meanings, all_of
 from rewriter.proofs.scalars import Inexpressible
@@ -64,11 +64,12 @@ _COLUMNS = {
     "tensor": "value",
     "operands": "value",
     "axes": "axes",
-    **dict.fromkeys(("whole", "axis", "size", "key"), "int"),
+    **dict.fromkeys(("whole", "axis", "size", "key", "count"), "int"),
 }
 for _name in (
     *("Number", "Special", "Constant", "Unary", "Binary", "Where", "Cast"),
-    *("BroadcastTo", "Reshape", "Transpose", "Slice", "Concatenate", "Other"),
+    *("BroadcastTo", "Reshape", "Transpose", "Slice", "Concatenate", "Other", "Part", "Roundoff"),
+    *contractions.CONSTRUCTORS,
 ):
     _columns = [_COLUMNS.get(role, "word") for role in tensors.MEANINGS[_name].roles]
     MEANINGS.of(_name, " ".join(_columns))(partial(_on_tensors, _name, _columns))
@@ -86,7 +87,7 @@ def then(d: Domain, first: Expr, second: Expr) -> Expr:
 
 @MEANINGS.of("Sized", "value word")
 def sized(d: Domain, x: Value, shape: Any) -> Expr:
-    return d.everywhere(lambda world: d.unknown("Sized", x(world), shape, sort=z3.BoolSort()))
+    return d.everywhere(lambda w: z3.And(VALUE.is_atom(x(w)), d.unknown("Sized", x(w), shape, sort=z3.BoolSort())))
 
 
 @MEANINGS.of("Shaped", "value word")
@@ -104,7 +105,7 @@ def known(d: Domain, x: Value) -> Expr:
 MEANINGS.of("Wanted", "value")(known)
 
 # These only time other rules. They claim nothing, so no proof can rest on them.
-for _name in ("Settled", "Open"):
+for _name in ("Settled", "Open", "Base", "Thin", "Unmeasured"):
     MEANINGS.of(_name, "value")(lambda d, x: TRUE)
 
 # ---- Structs
@@ -154,14 +155,19 @@ def returns(d: Domain, kept: Value, result: Value) -> Expr:
     return d.same(result, apply(d, kept, make(d, "Parameter", kept)))
 
 
+def _cond(d: Domain, signature: Any, argument: Expr) -> Expr:
+    branches = d.half(1, argument)
+    return d.branch(d.half(0, argument), *(partial(d.apply, d.half(side, branches), d.nothing) for side in (0, 1)))
+
+
+# Those that are spelled out. loops.py adds more.
+PRIMITIVES: dict[str, Callable[[Domain, Any, Expr], Expr]] = {"cond": _cond}
+
+
 @MEANINGS.of("Primitive", "word int value")
 def primitive(d: Domain, name: Any, signature: Expr, argument: Value) -> Value:
-    def cond(x: Expr) -> Expr:
-        branches = d.half(1, x)
-        return d.branch(d.half(0, x), *(partial(d.apply, d.half(side, branches), d.nothing) for side in (0, 1)))
-
-    if isinstance(name, str) and name == "cond":
-        return d.value(lambda world: cond(argument(world)))
+    if isinstance(name, str) and name in PRIMITIVES:
+        return d.value(lambda world: PRIMITIVES[name](d, signature, argument(world)))
     return d.value(lambda world: d.unknown("Primitive", name, signature, argument(world)))
 
 
@@ -284,8 +290,15 @@ def total(d: Domain, name: Any, dtype: Any, shape: Any, item: Value, zero: Value
 
 @MEANINGS.of("Held", "int value")
 def held(d: Domain, side: Any, fold: Value) -> Value:
-    """Any value at all of the type of the fold's state."""
-    state = d.value(lambda world: d.unknown("Held", side, fold(world), world))
+    """Any value at all of the type of the fold's state. For a pair of folds it is the pair of theirs."""
+
+    def stand_in(world: World) -> Expr:
+        root = fold(world)
+        whole, *halves = (d.unknown("Held", side, x, world) for x in (root, d.half(0, root), d.half(1, root)))
+        d.facts.append(z3.Implies(VALUE.is_pair(root), whole == d.pair(*halves)))
+        return whole
+
+    state = d.value(stand_in)
     if ("type of", fold) in d.memory:
         d.facts.append(d.has_type(state, d.memory["type of", fold]))
     return state

@@ -1,6 +1,7 @@
 """What each elementwise operation means to the solver, on one element.
 
     MACHINE   as the kernels compute: IEEE floats, and integers as bit-vectors that wrap
+    ALGEBRA   the same, but floats are reals. Nothing is known of the tests for NaN and infinity, so they stay
     IDEAL     with no rounding and no overflow: every number is a real. An unknown integer is whole
               only if that is asserted, since the solver does far better without
 
@@ -59,7 +60,7 @@ class Reading:
         table = _BOOLEAN if operand_dtype.kind == "b" else self._table(operand_dtype)
         if name in table:
             return table[name](*operands)
-        result = z3.BoolSort() if name == "signbit" else self.sort(operand_dtype)
+        result = z3.BoolSort() if name in ("signbit", "isnan", "isinf", "isfinite") else self.sort(operand_dtype)
         return _opaque(f"{name}_{operand_dtype}", result, *operands)
 
     def _table(self, dtype: DType) -> Table:
@@ -160,7 +161,29 @@ class _Ideal(Reading):
         return _truncate(x) if source.kind == "f" and target.kind != "f" else x
 
 
+class _Algebra(_Machine):
+    def sort(self, dtype: DType) -> Expr:
+        return z3.RealSort() if dtype.kind == "f" else super().sort(dtype)
+
+    def constant(self, value: Any) -> Expr:
+        if value.dtype.kind != "f":
+            return super().constant(value)
+        return z3.RealVal(Fraction(float(value))) if np.isfinite(value) else z3.Real(str(value))
+
+    def _table(self, dtype: DType) -> Table:
+        return _FIELD if dtype.kind == "f" else super()._table(dtype)
+
+    def _convert(self, name: str, source: DType, target: DType, x: Expr) -> Expr:
+        kinds = source.kind + target.kind
+        if name == "cast" and kinds == "ff":
+            return x
+        if "f" in kinds and kinds != "bf":
+            return _opaque(f"{name}_{source}_{target}", self.sort(target), x)
+        return super()._convert(name, source, target, x)
+
+
 MACHINE: Reading = _Machine()
+ALGEBRA: Reading = _Algebra()
 IDEAL: Reading = _Ideal()
 
 
@@ -362,6 +385,12 @@ _REAL: Table = {
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
     "trunc": _truncate,
+}
+
+_FIELD: Table = {
+    **{name: meaning for name, meaning in _WITH_SIGN.items() if name not in ("isnan", "isinf", "isfinite")},
+    "reciprocal": lambda x: _opaque("reciprocal", x.sort(), x),
+    "divide": lambda a, b: a * _FIELD["reciprocal"](b),
 }
 
 _REAL_DOMAINS: Table = {

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rewriter.proofs import intrinsics  # noqa: F401 (it adds its constructors)
+from rewriter.proofs import intrinsics, loops  # noqa: F401 (they add their constructors)
 from rewriter.proofs.domain import ENVIRONMENT, INT, Domain, Value, World
 from rewriter.proofs.logic import Expr, all_of
 from rewriter.proofs.programs import MEANINGS, make
@@ -27,6 +27,8 @@ OPERATIONS = (
     *("Cast", "BroadcastTo", "Reshape", "Transpose", "Slice", "Concatenate", "Other", "Apply", "Intrinsic"),
     *("Primitive", "Kept", "Place", "Member"),
 )
+# Second spellings of some of those.
+ALIASES = ("Matmul", "Dot", "Contraction", "Swap", "Sum", "Merge")
 TYPES = ("Tensor", "Empty", "Product", "Placed", "Function")
 
 MEANINGS.of("Outside")(lambda d: lambda world: d.unknown("Outside", sort=ENVIRONMENT))
@@ -74,7 +76,7 @@ def _columns(constructor: str) -> str:
     return " ".join({"value": "int", "type": "int", "axes": "word"}.get(x, x) for x in MEANINGS[constructor].roles)
 
 
-for _name in OPERATIONS:
+for _name in (*OPERATIONS, *ALIASES):
     MEANINGS.of(f"Source{_name}", f"int int {_columns(_name)}")(partial(_operation, _name))
 for _name in TYPES:
     MEANINGS.of(f"Source{_name}Type", f"int {_columns(_name)}")(partial(_type, _name))

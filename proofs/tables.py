@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import z3
 
 from rewriter.language.intrinsics import INTRINSICS
@@ -46,6 +47,8 @@ TABLES: dict[str, Callable[..., list[Any]]] = {
     "Signed": lambda dtype: [DTYPES[dtype].kind == "i"],
     "Unsigned": lambda dtype: [DTYPES[dtype].kind == "u"],
     "Bits": lambda dtype, width: [DTYPES[dtype].kind in "iu", _any(dtype).size() == width],
+    "Range": lambda dtype, low, high: [np.iinfo(dtype).min <= low, high <= np.iinfo(dtype).max],
+    "Aggregates": lambda name: [result_dtype(name, "float64", 2) == "float64"],
     "SecureSum": lambda name: [name in INTRINSICS, "secure" in name and "sum" in name],
     "Lossless": _lossless,
     "Commutes": _at_each_dtype(

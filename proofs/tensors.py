@@ -1,7 +1,7 @@
 """What each constructor of tensors means: a dtype, a shape, an element at each index, and whether it fails."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -10,13 +10,18 @@ import z3
 
 from rewriter.language.types import DTYPES
 from rewriter.ops import OPS, Spec
-from rewriter.proofs.indices import INT, SCALAR, UNCHANGED, Index, Indices, Permutation, Shape
+from rewriter.proofs import sums
+from rewriter.proofs.indices import INT, SCALAR, UNCHANGED, Index, Indices, Permutation, Shape, Spliced
 from rewriter.proofs.logic import FALSE, TRUE, Expr, Meanings, all_of, remembered
-from rewriter.proofs.scalars import MACHINE, Inexpressible, is_too_large
+from rewriter.proofs.scalars import ALGEBRA, MACHINE, Inexpressible, Reading, is_too_large
+from rewriter.proofs.sums import Element, Series, Span, plain
 
 ELEMENT = z3.DeclareSort("Element")
 SPECIALS = ("-0", "nan", "lowest", "highest")
 MEANINGS, OPERATIONS = Meanings(), Meanings()
+
+# Contractions reach no further than so many axes from the last.
+_NEAR_AXES = 4
 
 
 class IllTyped(Exception):
@@ -45,13 +50,14 @@ class Slot:
 class Tensor:
     """Sizes and elements say something only where `works`: where neither it nor any operand fails.
 
-    The dtype and the rank are static, so they always do.
+    The dtype and the rank are static, so they always do. `spans` has the stretches that an axis was made of.
     """
 
     dtype: Slot
     shape: Shape
-    element: Callable[[Index], Expr]
+    element: Callable[[Index], Element]
     works: Expr
+    spans: dict[int, list[Span]] = field(default_factory=dict)
 
 
 Operands: TypeAlias = Tensor | tuple["Operands", ...]
@@ -76,8 +82,13 @@ def elementwise_names(count: int) -> list[str]:
 class Tensors(Indices):
     """The shapes and indices of one rule, which all its cases share, and the dtypes of the case in hand.
 
-    With `opaque`, nothing is known of any elementwise operation, so one proof serves for all cases.
+    With `opaque`, nothing is known of any elementwise operation, so one proof serves for all cases. With `reals`,
+    floats do not round.
     """
+
+    def __init__(self, reals: bool = False) -> None:
+        super().__init__()
+        self.reals, self.reading = reals, ALGEBRA if reals else MACHINE
 
     def begin_case(self, opaque: bool = False) -> None:
         self.opaque, self.on_left = opaque, True
@@ -104,7 +115,7 @@ class Tensors(Indices):
 
     def sort(self, dtype: Slot) -> Expr:
         name = dtype.root.name
-        return ELEMENT if self.opaque or name in (None, "str") else _sort(str(name))
+        return ELEMENT if self.opaque or name in (None, "str") else _sort(str(name), self.reading)
 
     def variable(self, name: str, dtype: Slot | None = None, shape: Shape | None = None) -> Tensor:
         """Any tensor at all."""
@@ -113,6 +124,11 @@ class Tensors(Indices):
         slot, own, reads = dtype or Slot(), shape or self.shape_named(name), dict[Index, Expr]()
 
         def element(index: Index) -> Expr:
+            if isinstance(index, Spliced) and len(index.near) <= _NEAR_AXES:
+                # Such reads differ only on the last axes, so a function of those serves, and needs no quantifier.
+                near = [z3.If(own.size(k) == 1, 0, index.at(k)) for k in map(z3.IntVal, range(_NEAR_AXES))]
+                far = self.operations.setdefault((index.root, index.shift), len(self.operations))
+                return z3.Function(f"{name}[{far},...]", *[INT] * _NEAR_AXES, self.sort(slot))(*near)
             if index not in reads:
                 read = z3.Const(f"{name}[{len(reads)}]", self.sort(slot))
                 self.case_facts += [z3.Implies(self.same_place(own, i, index), x == read) for i, x in reads.items()]
@@ -138,14 +154,19 @@ class Tensors(Indices):
         name = " ".join(word.origin if isinstance(word, Word) else f'"{word}"' for word in words)
         return z3.Function(name, *(x.sort() for x in operands), sort)(*operands)
 
-    def apply(self, name: str, dtype: str, *elements: Expr) -> Expr:
+    def apply(self, name: str, dtype: str, *operands: Element) -> Element:
+        if name in sums.RING and any(isinstance(x, Series) for x in operands):
+            return sums.RING[name](*operands)
+        if name == "divide" and isinstance(operands[0], Series):
+            return sums.multiply(operands[0], self.apply("reciprocal", dtype, operands[1]))
+        elements = list(map(plain, operands))
         if self.opaque:
             return self.opaquely((name, dtype), *elements)
         if dtype == "str":
             return elements[0] if len(elements) == 1 else (elements[0] == elements[1]) == (name == "equal")
         if is_too_large(name, elements[-1]):
             return self.opaquely((name, str(dtype)), *elements, sort=elements[-1].sort())
-        return MACHINE.apply(name, DTYPES[dtype], *elements)
+        return self.reading.apply(name, DTYPES[dtype], *elements)
 
     def truth(self, element: Expr) -> Expr:
         return self.opaquely(("true",), element, sort=z3.BoolSort()) if self.opaque else element
@@ -166,8 +187,8 @@ class Tensors(Indices):
 
 
 @cache
-def _sort(dtype: str) -> Expr:
-    return MACHINE.sort(DTYPES[dtype])
+def _sort(dtype: str, reading: Reading = MACHINE) -> Expr:
+    return reading.sort(DTYPES[dtype])
 
 
 def _typed(t: Tensors, dtype: str, *operands: Tensor) -> None:
@@ -181,7 +202,8 @@ def _elementwise(t: Tensors, dtype: Slot, meaning: Callable[..., Expr], *operand
     for operand in operands:
         shape, fits = t.broadcast(shape, operand.shape)
         works.append(fits)
-    return Tensor(dtype, shape, cache(lambda i: meaning(*(x.element(i) for x in operands))), all_of(*works))
+    spans = operands[0].spans if len(operands) == 1 else {}
+    return Tensor(dtype, shape, cache(lambda i: meaning(*(x.element(i) for x in operands))), all_of(*works), spans)
 
 
 # ---- Constants
@@ -191,7 +213,10 @@ def _elementwise(t: Tensors, dtype: Slot, meaning: Callable[..., Expr], *operand
 def number(t: Tensors, dtype: str, n: Expr) -> Tensor:
     """Invariant: the dtype holds the number exactly."""
     t.require(dtype in DTYPES and dtype != "str")
-    element, exact = _whole(str(dtype), n)
+    if t.reals and DTYPES[dtype].kind == "f":
+        element, exact = z3.ToReal(z3.BV2Int(n, is_signed=True) if z3.is_bv(n) else z3.IntVal(0) + n), TRUE
+    else:
+        element, exact = _whole(str(dtype), n)
     t.require(exact)
     if t.opaque:
         element = t.opaquely(("number", dtype), z3.IntVal(n) if isinstance(n, int) else n)
@@ -223,7 +248,7 @@ def special(t: Tensors, dtype: str, which: str) -> Tensor:
     )
     kind = DTYPES[dtype]
     values = [-0.0, np.nan, -np.inf, np.inf] if kind.kind == "f" else [0, 0, np.iinfo(kind).min, np.iinfo(kind).max]
-    element = t.opaquely((which, dtype)) if t.opaque else MACHINE.constant(kind.type(values[SPECIALS.index(which)]))
+    element = t.opaquely((which, dtype)) if t.opaque else t.reading.constant(kind.type(values[SPECIALS.index(which)]))
     return Tensor(Slot(dtype), SCALAR, lambda _: element, TRUE)
 
 
@@ -235,28 +260,28 @@ def constant(t: Tensors, key: str) -> Tensor:
 # ---- Elementwise operations. Invariant: the operands have the stated dtype, and the operation takes it.
 
 
-def _operation(t: Tensors, name: str, dtype: str, *operands: Tensor) -> Tensor:
+def operation(t: Tensors, name: str, dtype: str, *operands: Tensor) -> Tensor:
     result = result_dtype(name, dtype, len(operands))
     t.require(result is not None)
     _typed(t, dtype, *operands)
     made = _elementwise(t, Slot(result), lambda *elements: t.apply(name, dtype, *elements), *operands)
 
     def fails_at(index: Index) -> Expr:
-        elements = [x.element(index) for x in operands]
+        elements = [plain(x.element(index)) for x in operands]
         return MACHINE.undefined(name, DTYPES[dtype], *elements)
 
     can_fail = OPS[name].can_fail and DTYPES[dtype].kind == "i"
     return replace(made, works=all_of(made.works, t.never(made.shape, fails_at))) if can_fail else made
 
 
-MEANINGS.of("Unary", "unary dtype tensor")(_operation)
-MEANINGS.of("Binary", "binary dtype tensor tensor")(_operation)
+MEANINGS.of("Unary", "unary dtype tensor")(operation)
+MEANINGS.of("Binary", "binary dtype tensor tensor")(operation)
 
 
 @MEANINGS.of("Where", "tensor tensor tensor")
 def where(t: Tensors, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     _typed(t, "bool", condition)
-    return _elementwise(t, t.unify(a.dtype, b.dtype), lambda c, x, y: z3.If(t.truth(c), x, y), condition, a, b)
+    return _elementwise(t, t.unify(a.dtype, b.dtype), lambda c, x, y: sums.choose(t.truth(c), x, y), condition, a, b)
 
 
 @MEANINGS.of("Cast", "dtype dtype tensor")
@@ -264,10 +289,12 @@ def cast(t: Tensors, source: str, target: str, x: Tensor) -> Tensor:
     t.require("str" not in (source, target) and target in DTYPES)
     _typed(t, source, x)
 
-    def convert(element: Expr) -> Expr:
+    def convert(element: Element) -> Element:
+        if isinstance(element, Series) and DTYPES[source].kind == DTYPES[target].kind == "f":
+            return element
         if t.opaque:
             return t.opaquely(("cast", source, target), element)
-        return MACHINE.apply("cast", DTYPES[source], element, dtype=str(target))
+        return t.reading.apply("cast", DTYPES[source], plain(element), dtype=str(target))
 
     return _elementwise(t, Slot(target), convert, x)
 
@@ -305,6 +332,14 @@ def slice_(t: Tensors, axis: Expr, start: Expr, stop: Expr, x: Tensor) -> Tensor
     return Tensor(x.dtype, shape, lambda i: x.element(t.moved(shape, i, axis, start)), x.works)
 
 
+@MEANINGS.of("Part", "axis size size shape shape tensor")
+def part(t: Tensors, axis: Expr, start: Expr, stop: Expr, whole: Shape, shape: Shape, x: Tensor) -> Tensor:
+    """Invariant: the operand has the first shape, and such a slice of that has the second."""
+    cut = t.same_shape(t.resized(whole, axis, stop - start), shape)
+    t.require(all_of(sized(t, x, whole), stop <= whole.extent(axis), cut))
+    return slice_(t, axis, start, stop, x)
+
+
 @MEANINGS.of("Concatenate", "axis tensor tensor")
 def concatenate(t: Tensors, axis: Expr, a: Tensor, b: Tensor) -> Tensor:
     first, second = a.shape.extent(axis), b.shape.extent(axis)
@@ -313,7 +348,7 @@ def concatenate(t: Tensors, axis: Expr, a: Tensor, b: Tensor) -> Tensor:
     def element(index: Index) -> Expr:
         own = t.own(shape, index)
         in_first = own.at(shape.from_last(axis)) < first
-        return z3.If(in_first, a.element(own), b.element(t.moved(shape, own, axis, -first)))
+        return sums.choose(in_first, a.element(own), b.element(t.moved(shape, own, axis, -first)))
 
     fits = t.same_shape(t.resized(a.shape, axis, second), b.shape)
     t.require(all_of(a.shape.has_axis(axis), a.shape.rank == b.shape.rank))
@@ -398,11 +433,11 @@ def broadcast_like(t: Tensors, key: str, x: Tensor, like: Tensor) -> Tensor:
 @OPERATIONS.of("sum_like", "tensor tensor")
 def sum_like(t: Tensors, key: str, x: Tensor, like: Tensor) -> Tensor:
     """Only the case with nothing to add is spelled out."""
-    sums = _unknown_result(t, "sum_like", (x, like), x.dtype, like.shape)
+    added = _unknown_result(t, "sum_like", (x, like), x.dtype, like.shape)
     idle = t.same_shape(x.shape, like.shape)
     t.require(like.shape.rank <= x.shape.rank)
     works = all_of(x.works, like.works, t.stretches(like.shape, x.shape))
-    return Tensor(x.dtype, like.shape, lambda i: z3.If(idle, x.element(i), sums.element(i)), works)
+    return Tensor(x.dtype, like.shape, lambda i: sums.choose(idle, x.element(i), added.element(i)), works)
 
 
 @OPERATIONS.of("dimension", "tensor")
@@ -463,6 +498,10 @@ def fits(t: Tensors, key: str, shape: Shape) -> Expr:
 @MEANINGS.of("SourceIdentity", "order")
 def moves_no_axis(t: Tensors, order: Permutation) -> Expr:
     return t.is_identity(order)
+
+
+# It only asks the driver for facts.
+MEANINGS.of("Unmeasured", "tensor")(lambda t, x: TRUE)
 
 
 @MEANINGS.of("Known", "operands")

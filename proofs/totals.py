@@ -10,10 +10,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import z3
 
+from rewriter.proofs import contractions  # noqa: F401 (it adds its constructors)
 from rewriter.proofs.indices import INT, Shape
 from rewriter.proofs.logic import Expr, Meanings, all_of, remembered
 from rewriter.proofs.tensors import MEANINGS as ON_TENSORS
-from rewriter.proofs.tensors import Slot, Tensor, Tensors, broadcast_to, sized
+from rewriter.proofs.tensors import Slot, Tensor, Tensors, broadcast_to, result_dtype, sized
 
 MEANINGS = Meanings(ON_TENSORS)
 
@@ -76,6 +77,7 @@ def _fits(t: Tensors, shape: Shape, declared: Shape, known: Expr | None) -> Expr
 @MEANINGS.of("Total", "binary dtype shape remote remote")
 def total(t: Tensors, scene: Scene, name: str, dtype: str, shape: Shape, item: Remote, zero: Remote) -> Tensor:
     """Invariant: the item has the state's shape, and the zero broadcasts to it."""
+    t.require(result_dtype(name, dtype, 2) == dtype)
     start, taken = zero(Scene("the root")), item(Scene("an aggregator"))
     for operand in (start, taken):
         t.unify(operand.dtype, Slot(dtype))
@@ -88,7 +90,6 @@ def total(t: Tensors, scene: Scene, name: str, dtype: str, shape: Shape, item: R
 
     def step(other: Tensor) -> Tensor:
         made = ON_TENSORS["Binary"].function(t, name, dtype, state("left"), other)
-        t.unify(made.dtype, Slot(dtype))
         return Tensor(made.dtype, shape, made.element, made.works)
 
     match scene.moment:

@@ -17,6 +17,7 @@ class Computation(Program):
     """A typed program. Calling it compiles it once and runs it; inside a trace, the call is recorded instead."""
 
     _executable: runtime.Executable | None = None
+    _fast_math = False
 
     def __call__(self, /, *args: Any, num_clients: int | None = None, **kwargs: Any) -> Any:
         num_clients = _setting(self, "num_clients", num_clients, kwargs)
@@ -27,7 +28,7 @@ class Computation(Program):
             return runtime.interpret(self, args, kwargs, num_clients=num_clients)
         if self._executable is None:
             with locks.compiling:
-                self._executable = self._executable or runtime.Executable(self._canonical())
+                self._executable = self._executable or runtime.Executable(self._canonical(), self._fast_math)
         run = current_settings().deployment or runtime.Executable.run
         return run(self._executable, args, kwargs, num_clients=num_clients)
 
@@ -55,6 +56,7 @@ class CompiledComputation(Computation):
     def __init__(self, source: Program, canonical: Canonical) -> None:
         super().__init__(canonical.term, source.type_signature, source.name, source.parameter_name)
         self.stages, self.statistics = canonical.stages, canonical.statistics
+        self._fast_math = canonical.config.fast_math
 
     def _canonical(self) -> Program:
         return self

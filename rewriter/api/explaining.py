@@ -1,12 +1,14 @@
 """What compiling did to a program, and what it saved."""
 
 import dataclasses
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from rewriter.api.compiling import compile
 from rewriter.api.computation import Computation, to_computation
 from rewriter.compiler.config import Config
+from rewriter.compiler.rulebook import RULES, read_rules, shipped_rules
 from rewriter.deployment.describing import describe_server, describe_site
 from rewriter.deployment.site_program import SiteProgram
 from rewriter.deployment.splitting import Split, Undeployable
@@ -24,6 +26,7 @@ class Explanation:
     """Its `str` is a report, and `html()` a page with both dataflow graphs.
 
     `rule_counts` has the rules that fired, busiest first. `nodes`, `classes` and `iterations` are the e-graph's.
+    `saving_rules` has, by file, those of them that offer a cheaper form, if the result is cheaper in any way.
     """
 
     source: Computation
@@ -34,11 +37,12 @@ class Explanation:
     nodes: int
     classes: int
     iterations: int
+    saving_rules: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     @cached_property
     def backends(self) -> dict[str, list[str]]:
         """For the server and for each pass over the clients, which back end runs it, and why no other does."""
-        return Executable(self.result).backends()
+        return Executable(self.result, self.result._fast_math).backends()
 
     @cached_property
     def digest(self) -> str | None:
@@ -63,7 +67,7 @@ class Explanation:
     def html(self) -> str:
         name = self.source.parameter_name
         summary = f"E-graph: {self._size()}."
-        notes = {"back ends": self._backends(), **self.parties}
+        notes = {"back ends": self._backends(), **self.parties, "rules that made the saving": self._savers()}
         return page(self.source, self.result, name, self._cost_rows(), notes, self._rule_rows(), summary)
 
     def __str__(self) -> str:
@@ -74,6 +78,7 @@ class Explanation:
             "canonical form": self.result,
             "back ends": self._backends(),
             **self.parties,
+            "rules that made the saving": self._savers(),
             "costs": _aligned(self._cost_rows()),
         }
         return "\n\n".join(f"# {heading}\n{part}" for heading, part in parts.items())
@@ -88,6 +93,9 @@ class Explanation:
 
     def _rule_rows(self) -> list[list[str]]:
         return [[name, f"{count:,}"] for name, count in self.rule_counts.items()]
+
+    def _savers(self) -> str:
+        return "\n".join(f"{file}: {', '.join(names)}" for file, names in self.saving_rules.items()) or "none"
 
     def _cost_rows(self) -> list[list[str]]:
         rows = [["", "before", "after"]]
@@ -104,17 +112,36 @@ def explain(comp: Program | Term, config: Config | None = None) -> Explanation:
     result = compile(source, config)
     statistics = result.statistics
     after = dataclasses.replace(measure(result), exchanges=sum(bool(stage.down or stage.up) for stage in result.stages))
+    before = after if source.term is result.term else measure(source)
     fired = sorted((-count, name) for name, count in statistics.rule_counts.items() if count)
     return Explanation(
         source,
         result,
-        after if source.term is result.term else measure(source),
+        before,
         after,
         {name: -count for count, name in fired},
         statistics.nodes,
         statistics.classes,
         statistics.iterations,
+        _saving_rules(statistics.rule_counts, config or Config()) if _is_cheaper(after, before) else {},
     )
+
+
+def _is_cheaper(after: Costs, before: Costs) -> bool:
+    figures = [(x.operations, x.arithmetic, x.down.bytes, x.up.bytes) for x in (after, before)]
+    return any(map(operator.lt, *figures))
+
+
+def _saving_rules(counts: Mapping[str, int], config: Config) -> dict[str, list[str]]:
+    """Not those that every program needs, nor those that only derive facts."""
+    files: dict[str, list[str]] = {}
+    for rule in (*(x for x in shipped_rules() if x.path.parent != RULES), *read_rules(config.rules)):
+        if counts.get(rule.name) and not rule.name.startswith("know-"):
+            shipped = rule.path.is_relative_to(RULES)
+            files.setdefault(rule.path.relative_to(RULES).as_posix() if shipped else str(rule.path), []).append(
+                rule.name
+            )
+    return files
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:

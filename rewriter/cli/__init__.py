@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
             option.add_argument("program", metavar="PROGRAM", help=programs.KINDS)
             option.add_argument("--rules", metavar="FILE.egg", action="append", default=[], help="add these rules")
             option.add_argument("--no-optimize", action="store_true", help="leave the inside of sections as written")
+            option.add_argument("--fast-math", action="store_true", help="allow algebra that may change rounding")
         return option.add_argument
 
     add("compile", commands.compile_program)

@@ -26,7 +26,7 @@ def run(options: Namespace) -> None:
     """run a program, with each client holding its own rows of a table"""
     comp = load_program(options.program)
     arguments, table = gather_arguments(comp, options)
-    if options.rules or options.no_optimize:
+    if _config(options) != rw.Config():
         comp = rw.compile(comp, _config(options))
     with redirect_stdout(sys.stderr), nullcontext() if options.dask is None else rw.dask_runtime(options.dask or None):
         try:
@@ -94,4 +94,4 @@ def _require_prover(purpose: str) -> None:
 
 
 def _config(options: Namespace) -> "rw.Config":
-    return rw.Config(optimize=not options.no_optimize, rules=tuple(options.rules))
+    return rw.Config(optimize=not options.no_optimize, rules=tuple(options.rules), fast_math=options.fast_math)

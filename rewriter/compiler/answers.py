@@ -1,13 +1,14 @@
 """The equalities that rules cannot work out and the driver supplies. They are trusted: proofs/README.md lists them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from rewriter.compiler.encode import Source
-from rewriter.compiler.extract import Extraction
+from rewriter.compiler.extract import Extraction, Recurrence
 from rewriter.compiler.nodes import STATES, Node
 from rewriter.compiler.readback import operation
 from rewriter.compiler.snapshot import Action, EClass, Sorted, union, value
@@ -19,11 +20,12 @@ from rewriter.language.traversal import postorder
 MAX_FOLDED = 65_536
 
 
-def answers(extraction: Extraction, source: Source) -> Iterator[Action]:
+def answers(extraction: Extraction, source: Source, fold_all: bool) -> Iterator[Action]:
+    """With `fold_all`, constants are folded in forms that were not chosen too, as that may get them chosen."""
     live = extraction.live
-    for eclass, text in _folded(extraction, live, source):
+    for eclass, text in _folded(extraction, list(extraction.nodes.values()) if fold_all else live, source):
         yield union(eclass, text)
-    for eclass, other in (*_twins(extraction, live), *_idle_reports(live)):
+    for eclass, other in (*_twins(extraction, live), *_twin_fields(extraction, live), *_idle_reports(live)):
         yield union(eclass, value(other))
     for axes, text in _orders(extraction):
         yield "(union ", Sorted("Axes", axes), f" {text})"
@@ -120,6 +122,40 @@ def _binders(extraction: Extraction, live: list[Node]) -> dict[EClass, tuple[fro
             # The states as operands come first, so that they are numbered by position.
             binders[fold] = frozenset(), types, [x for column in columns for x in column]
     return binders
+
+
+def _twin_fields(extraction: Extraction, live: list[Node]) -> Iterator[tuple[EClass, EClass]]:
+    """Fields of one fold that start equal, and stay so under both steps if they are so before."""
+    folds: dict[EClass, dict[Recurrence, None]] = defaultdict(dict)
+    for node in live:
+        if node.kind in STATES:
+            folds[node.data[0]][extraction.recurrence(node.data[0], node)] = None
+    for fold, fields in folds.items():
+        # Each field has a leader: the first that it is not yet known to differ from.
+        leaders, earlier = _first_alike({field: (field.type, field.zero) for field in fields}), None
+        while leaders != earlier and len(set(leaders.values())) < len(fields):
+            leaders, earlier = _first_alike(_step_outlines(fold, leaders)), leaders
+        for field, leader in leaders.items():
+            for role in ("state", "left", "right") if field is not leader else ():
+                yield getattr(field, role).eclass, getattr(leader, role).eclass
+
+
+def _first_alike(outlines: dict[Recurrence, Any]) -> dict[Recurrence, Recurrence]:
+    first: dict[Any, Recurrence] = {}
+    return {field: first.setdefault(outline, field) for field, outline in outlines.items()}
+
+
+def _step_outlines(fold: EClass, leaders: dict[Recurrence, Recurrence]) -> dict[Recurrence, Any]:
+    """How each field accumulates and merges, if every field is its leader."""
+    numbers: dict[Node, Any] = {field.left: leader.left for field, leader in leaders.items()}
+    numbers |= {field.right: leader.right for field, leader in leaders.items()}
+    outlines: dict[Any, int] = {}
+    steps = [node for field in leaders for node in (field.step, field.merged)]
+    for node in postorder(steps, lambda node: node.children if fold in node.binders else ()):
+        if node not in numbers:
+            outline = (node.kind, node.data, *map(numbers.get, node.children)) if fold in node.binders else node
+            numbers[node] = outlines.setdefault(outline, len(outlines))
+    return {field: (leader, numbers[field.step], numbers[field.merged]) for field, leader in leaders.items()}
 
 
 def _idle_reports(live: list[Node]) -> Iterator[tuple[EClass, EClass]]:

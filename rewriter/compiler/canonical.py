@@ -14,6 +14,7 @@ class Canonical:
     term: Term
     stages: tuple[Stage, ...]
     statistics: Statistics
+    config: Config
 
 
 def canonical_form(function: Term, config: Config) -> Canonical:
@@ -22,6 +23,8 @@ def canonical_form(function: Term, config: Config) -> Canonical:
     with collector_paused():
         plan = Plan(function, config, statistics)
         if not plan.signature.has_placement:
-            return Canonical(only_section(plan, plan.signature.parameter, plan.signature.result), (), statistics)
+            return Canonical(
+                only_section(plan, plan.signature.parameter, plan.signature.result), (), statistics, config
+            )
         layout = Layout(plan)
-    return Canonical(layout.term, layout.stages, statistics)
+    return Canonical(layout.term, layout.stages, statistics, config)

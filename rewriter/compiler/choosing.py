@@ -17,7 +17,7 @@ from rewriter.compiler.snapshot import EClass
 class Rank(NamedTuple):
     """Compared in this order. The first three make sure that the node can be written wherever its class is read."""
 
-    subsumed: bool
+    retired: int
     needs: int
     stage: int
     bytes: int
@@ -27,6 +27,8 @@ class Rank(NamedTuple):
     depth: int
     # A constructor of its own wins over Other, of which rules know less.
     is_other: bool
+    # Where among the program's arguments each operand begins, so that x*y wins over y*x.
+    inputs: tuple[tuple[int, ...], ...]
     fingerprint: int
 
 
@@ -70,14 +72,20 @@ class Chooser:
 
     def _rank(self, node: Node) -> Rank:
         own = prices.price_of(node)
-        sent, time, near_time, depth, marks = 0, 0.0, own.time, -1, [node.row.head.mark]
-        for operand in node.row.operands:
+        sent, time, near_time, depth, marks = 0, 0.0, own.time, -1, [node.mark]
+        inputs = (node.data,) if node.kind == "Input" else ()
+        # Other takes its operands as a struct, which must not make it differ from the same operation's own constructor.
+        operands = [x.eclass for x in node.children[0].fields()] if node.kind == "Other" else node.row.operands
+        for operand in operands:
             rank = self._ranks[operand]
             sent, time, depth = max(sent, rank.bytes), max(time, rank.time), max(depth, rank.depth)
             near_time += rank.time
             marks.append(rank.fingerprint)
+            inputs += rank.inputs[:1]
+        if node.kind in ("First", "Second") and inputs and not time:
+            inputs = ((*inputs[0], node.kind == "Second"),)
         return Rank(
-            node.row.subsumed,
+            node.retired,
             needs(node),
             node.stage,
             sent + own.bytes,
@@ -85,6 +93,7 @@ class Chooser:
             near_time,
             depth + 1,
             node.kind == "Other",
+            inputs,
             hash(tuple(marks)),
         )
 

@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 
 from rewriter.compiler.answers import answers
+from rewriter.compiler.bounds import unsafely_scaled
 from rewriter.compiler.config import Config
 from rewriter.compiler.encode import Source
 from rewriter.compiler.engine import Engine
 from rewriter.compiler.extract import Extraction
 from rewriter.compiler.measuring import respellings, shapes
+from rewriter.compiler.offers import offers
+from rewriter.compiler.prices import total_time
 from rewriter.compiler.snapshot import LONGEST, Action, EClass, Sorted, value
 from rewriter.compiler.spelling import balanced
+
+_WORTHWHILE = 0.9
 
 
 class Driver:
@@ -17,11 +22,14 @@ class Driver:
 
     def __init__(self, engine: Engine, source: Source, config: Config) -> None:
         self._engine, self._source, self._config = engine, source, config
+        self.extraction: Extraction
         self._names = 0
         self._said: set[Action] = set()
         engine.load(source.take_facts())
         engine.saturate()
         self._settle()
+        if config.fast_math:
+            self._try_algebra()
 
     def fuse(self, groups: Sequence[Sequence[EClass]]) -> list[EClass]:
         """Offers each group of folds as a balanced tree, and returns the one fold that the rules make of it."""
@@ -48,11 +56,25 @@ class Driver:
         named = self.extraction.snapshot.mapping("ValueNamed")
         return [named[numbers[group[0]]] if len(group) > 1 else group[0] for group in groups]
 
+    def _try_algebra(self) -> None:
+        """The plain program and what the algebra makes of it are priced whole, and a doubtful gain is not taken."""
+        plain = self.extraction
+        if self._engine.try_algebra():
+            self._settle()
+            shunned: set[EClass] = set()
+            while more := unsafely_scaled(self.extraction) - shunned:
+                shunned |= more
+                self.extraction = Extraction(self.extraction.snapshot, self._source, shunned)
+        if total_time(self.extraction.live) > _WORTHWHILE * total_time(plain.live) and self._engine.undo_algebra():
+            self.extraction = plain
+
     def _settle(self) -> None:
         """Extracts and answers, until there is no new answer or none that any rule takes up."""
         while True:
             self.extraction = Extraction(self._engine.snapshot(), self._source)
-            equalities = [*answers(self.extraction, self._source), *respellings(self.extraction, self._source)]
+            equalities = list(answers(self.extraction, self._source, fold_all=self._engine.trials > 0))
+            equalities += respellings(self.extraction, self._source)
+            equalities += offers(self.extraction, self._source) if self._config.optimize else ()
             equalities = [action for action in equalities if action not in self._said]
             facts = shapes(self.extraction, self._source) if self._lacks_facts() else []
             if not self._say([*equalities, *facts]) and not equalities:
@@ -60,7 +82,9 @@ class Driver:
 
     def _lacks_facts(self) -> bool:
         """Whether a rule could use a shape that the source does not state, such as that of a node made by a rule."""
-        if self._config.rules or (self._config.optimize and self._source.lacks_facts):
+        if self._config.rules or self._config.fast_math or (self._config.optimize and self._source.lacks_facts):
+            return True
+        if self.extraction.snapshot.rows("Unmeasured"):
             return True
         # Rules make the step of a built-in fold, whose shape matters only beside a broadcast constant.
         return any(x.kind == "BroadcastTo" for node in self.extraction.live if node.binders for x in node.children)

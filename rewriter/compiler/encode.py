@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from rewriter.compiler.contractions import alias_of, in_one_spelling
 from rewriter.compiler.nodes import can_fail, is_total
 from rewriter.compiler.shape_facts import ShapeFacts
 from rewriter.compiler.spelling import balanced, constructor_of, filler, is_empty, path_to, spell_scalar, spell_shape
@@ -47,27 +48,16 @@ class Source:
         self._sizes: dict[tuple[int, str], None] = {}
         self._stated: set[tuple[Any, ...]] = set()
         self._nodes: dict[Any, int] = {}
-        *sites, root = resolve(Struct(results))
-        self._top = root.scope
-        self._owners = [self._top]
-        self._lambdas = {self._top: 0}
-        for site in reversed(sites):
-            if isinstance(site.term, Lambda):
-                self._nodes[site] = self._lambda(site.opens[0], site.scope.function)
-        if len(self._lambdas) > MAX_CALL_DEPTH and _call_depth(sites) > MAX_CALL_DEPTH:
-            raise LimitError(f"the program's functions nest more than {MAX_CALL_DEPTH:,} deep")
-        for site in sites:
-            if not _is_builtin_function(site.term):
-                self._nodes[site] = self._encode(site, site.scope.function)
-        for number, site in enumerate(root.children):
-            node = self._node(site)
-            placed = isinstance(site.term.type_signature, FederatedType)
-            self._state("SourceResult", number, self._add(self._top, "Member", (), node) if placed else node)
-        # An argument is not evaluated before its call, so one failure anywhere could reach any parameter.
-        self.lacks_facts |= self._can_fail
-        for node, shape in self._sizes:
-            relation = "SourceSize" if self._can_fail else "SourceShape"
-            self.facts[relation].append((self._lambdas[self._owners[node]], node, shape))
+        self._owners: list[Scope] = []
+        self._lambdas: dict[Scope, int] = {}
+        for number, node in enumerate(self._encode_all(results)):
+            self._state("SourceResult", number, node)
+
+    def closed(self, term: Term) -> str:
+        """Adds a term with no unbound reference, and returns an expression for its value."""
+        if term not in self._nodes:
+            (self._nodes[term],) = self._encode_all([term])
+        return f"(At (Enter (Outside) 0 (Nothing)) {self._nodes[term]})"
 
     def take_facts(self) -> dict[str, list[tuple[Any, ...]]]:
         """Those stated since the last call."""
@@ -80,6 +70,30 @@ class Source:
             self._numbers[thing] = len(self.objects)
             self.objects.append(thing)
         return self._numbers[thing]
+
+    def _encode_all(self, terms: Sequence[Term]) -> list[int]:
+        """The node of each term in lambda 0; of a placed one, that of its member."""
+        *sites, root = resolve(Struct(terms))
+        self._top = root.scope
+        self._lambdas[self._top] = 0
+        self._owners.append(self._top)
+        for site in reversed(sites):
+            if isinstance(site.term, Lambda):
+                self._nodes[site] = self._lambda(site.opens[0], site.scope.function)
+        if len(self._lambdas) > MAX_CALL_DEPTH and _call_depth(sites) > MAX_CALL_DEPTH:
+            raise LimitError(f"the program's functions nest more than {MAX_CALL_DEPTH:,} deep")
+        for site in sites:
+            if not _is_builtin_function(site.term):
+                self._nodes[site] = self._encode(site, site.scope.function)
+        # An argument is not evaluated before its call, so one failure anywhere could reach any parameter.
+        self.lacks_facts |= self._can_fail
+        for node, shape in self._sizes:
+            relation = "SourceSize" if self._can_fail else "SourceShape"
+            self.facts[relation].append((self._lambdas[self._owners[node]], node, shape))
+        self._sizes.clear()
+        nodes = list(map(self._node, root.children))
+        placed = [isinstance(term.type_signature, FederatedType) for term in terms]
+        return [self._add(self._top, "Member", (), node) if member else node for node, member in zip(nodes, placed)]
 
     def _encode(self, site: Site, owner: Scope) -> int:
         term, add = site.term, partial(self._add, owner)
@@ -145,16 +159,25 @@ class Source:
             argument = self._struct(owner, fields)
         if lowered:
             return self._add(owner, "Intrinsic", (name, self._type(parameter)), argument)
+        if name == "scan" and not _is_vague(rows := parameter.parts[0]):
+            self._state("Scans", self.number(function), cast(TensorType, next(iter(leaves(rows)))).shape[0])
         return self._add(owner, "Primitive", (name, self.number(function)), argument)
 
     def _operation(self, owner: Scope, term: Operation, operands: list[int]) -> int:
         settings, result = dict[str, Any](term.attributes), term.type_signature
         types: Any = tuple([child.type_signature for child in term.children])
         kind, columns = constructor_of(term.op, settings, types, result)
-        if kind == "Other":
-            node = self._add(owner, kind, (term.op.name, self._attributes(term)), self._struct(owner, operands))
+        alias = alias_of(term.op.name, settings, types, result)
+        if alias and alias.constructor == "Matmul":
+            node = self._add(owner, kind, ("matmul", self.number(())), self._struct(owner, operands))
+        elif kind == "Other":
+            attributes = self._attributes(term.op.name, in_one_spelling(settings), result)
+            node = self._add(owner, kind, (term.op.name, attributes), self._struct(owner, operands))
         else:
             node = self._add(owner, kind, columns, *operands)
+        if alias:
+            ordered = operands[::-1] if alias.reverses else operands
+            self._state(f"Source{alias.constructor}", self._lambdas[owner], node, *alias.columns, *ordered)
         if kind == "Transpose" and list(settings["axes"]) == sorted(settings["axes"]):
             self._state("SourceIdentity", *columns)
         self._can_fail |= can_fail(term.op, types)
@@ -166,12 +189,12 @@ class Source:
                 self._sizes[each, self.shapes.describe(type_.shape)] = None
         return node
 
-    def _attributes(self, term: Operation) -> int:
-        number, settings = self.number(term.attributes), dict(term.attributes)
+    def _attributes(self, name: str, settings: dict[str, Any], result: TensorType) -> int:
+        number = self.number(tuple(settings.items()))
         if isinstance(settings.get("axis"), int):
             self._state("Axis", number, settings["axis"])
-        if term.op.name == "ensure_shape":
-            self.shapes.check(number, term.type_signature.shape)
+        if name == "ensure_shape":
+            self.shapes.check(number, result.shape)
         return number
 
     def _literal(self, literal: Literal) -> int:

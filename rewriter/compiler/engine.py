@@ -20,6 +20,9 @@ from rewriter.language.limits import MAX_NODES, MAX_ROUNDS, LimitError
 # Users' rules may multiply the e-graph by this much, or add this many nodes, in at most this many rounds.
 USER_GROWTH, USER_NODES, USER_ROUNDS = 4, 20_000, 500
 
+# Past this the algebra stops, and extraction takes what it has found.
+ALGEBRA_GROWTH, ALGEBRA_NODES = 40, 100_000
+
 _ACTIONS_PER_RULE = 16
 
 # Calls are gated for so many rounds, once they are this deep, this many, and still multiplying.
@@ -54,6 +57,7 @@ class Engine:
         self._user_budget = 0
         self._rounds = self._answers = 0
         self._sizes: dict[str, int] = {}
+        self._algebra_budget = self.trials = 0
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self._egraph.freeze().functions, self._readers)
@@ -88,6 +92,22 @@ class Engine:
             _run(self._egraph, f'(rule () ({some}) :ruleset {ruleset} :name "{i}")')
         _run(self._egraph, f"(run {ruleset} 1)")
 
+    def try_algebra(self) -> bool:
+        """Runs the algebra too, from now until `undo_algebra`. Tells whether it found anything."""
+        _run(self._egraph, "(push)")
+        self.trials, self._counts_before = 1, self.statistics.rule_counts.copy()
+        self._algebra_budget = ALGEBRA_NODES + ALGEBRA_GROWTH * self.statistics.nodes
+        self.saturate()
+        return any(not name.startswith("know-") for name in self.statistics.rule_counts - self._counts_before)
+
+    def undo_algebra(self) -> bool:
+        """Tells whether it could: that frees an e-graph."""
+        if can_free():
+            _run(self._egraph, "(pop)")
+            self._algebra_budget = self.trials = 0
+            self.statistics.rule_counts = self._counts_before
+        return not self.trials
+
     def saturate(self) -> None:
         self._saturate_shipped()
         self._user_budget = self._user_budget or USER_NODES + USER_GROWTH * self.statistics.nodes
@@ -112,6 +132,8 @@ class Engine:
         depth, gated_rounds, gating = 0, _GATED_ROUNDS, False
         while True:
             changed = self._round("")
+            if self.statistics.nodes < self._algebra_budget:
+                changed |= self._round("algebra")
             if gating and gated_rounds:
                 gated_rounds -= 1
                 if self._round("gated") or changed:
@@ -148,33 +170,33 @@ class Engine:
 def engine_for(config: Config, statistics: Statistics) -> Iterator[Engine]:
     """Lends this thread's e-graph, and empties it afterwards: installing the rules takes longer than most programs."""
     user_rules = read_rules(config.rules, beside=shipped_rules()) if config.rules else ()
-    key = f"optimize={config.optimize}"
+    key = f"optimize={config.optimize}, fast_math={config.fast_math}"
     with locks.compiling:
-        egraph, wear = spare(key) or _installed(config.optimize), spare(f"wear of {key}") or 0
+        egraph, wear = spare(key) or _installed(config), spare(f"wear of {key}") or 0
         engine = Engine(egraph, user_rules, statistics)
         _run(egraph, "(push)")
         try:
             for rule in user_rules:
-                rule.install(egraph, "user")
+                rule.install(egraph, "algebra" if rule.is_algebra else "user")
             yield engine
         finally:
             # An e-graph must die on the thread that made it, so nothing that outlives this may refer to it.
             engine.release()
             if can_free():
-                _run(egraph, "(pop)")
+                _run(egraph, "(pop)" * (1 + engine.trials))
                 wear += 1 + statistics.nodes // _NODES_PER_USE
                 if wear < _USES:
                     put_aside(key, egraph)
                     put_aside(f"wear of {key}", wear)
 
 
-def _installed(optimize: bool) -> Any:
+def _installed(config: Config) -> Any:
     egraph = new_egraph()
     _run(egraph, schema())
-    for rule in shipped_rules(optimize):
+    for rule in shipped_rules(config.optimize, config.fast_math):
         rule.install(egraph)
     # egglog plans a rule's query on its first run; doing that now keeps the plans.
-    _run(egraph, "(run 1) (run eager 1)")
+    _run(egraph, "(run 1) (run eager 1) (run algebra 1)")
     return egraph
 
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from rewriter.compiler.choosing import Chooser
@@ -10,13 +10,13 @@ from rewriter.compiler.encode import Source
 from rewriter.compiler.nodes import STATES, Head, Node, Row
 from rewriter.compiler.sharing import improved
 from rewriter.compiler.snapshot import EClass, Snapshot
-from rewriter.compiler.spelling import OPERATIONS, read_scalar, read_shape
+from rewriter.compiler.spelling import OPERATIONS, read_scalar, read_shape, roundoff
 from rewriter.language.intrinsics import POSITION
 from rewriter.language.terms import Foreign, Intrinsic, Literal
 from rewriter.language.traversal import postorder
 from rewriter.language.types import TensorType, Type
 
-_LITERALS = ("Number", "Special", "Constant")
+_LITERALS = ("Number", "Special", "Constant", "Roundoff")
 _STRUCTURE = ("Nothing", "Pair", "First", "Second", "Input", "Position", "Primitive", "Cross", "Bounded", "Select")
 
 # The column of a constructor that holds an object's number.
@@ -36,11 +36,14 @@ class Recurrence(NamedTuple):
 
 
 class Extraction:
-    """The chosen nodes of a saturated e-graph. `results` are the program's, and `live` all that those need."""
+    """The chosen nodes of a saturated e-graph. `results` are the program's, and `live` all that those need.
 
-    def __init__(self, snapshot: Snapshot, source: Source) -> None:
+    A row that a rule has subsumed is the last resort, and so is a `shunned` class.
+    """
+
+    def __init__(self, snapshot: Snapshot, source: Source, shunned: Container[EClass] = ()) -> None:
         self._source, self._chooser = source, Chooser()
-        rows = self._read(snapshot)
+        rows = [row._replace(subsumed=True) if row.eclass in shunned else row for row in self._read(snapshot)]
         self._chooser.choose(rows)
         roots = [row[1] for row in sorted(snapshot.read("Result"), key=lambda row: row[0])]
         self.nodes = self._chooser.nodes
@@ -138,8 +141,8 @@ class Extraction:
         if table in _NUMBERED:
             data[_NUMBERED[table]] = self._source.objects[data[_NUMBERED[table]]]
         match table:
-            case "Number" | "Special" | "Constant":
-                literal: Literal = data[0] if table == "Constant" else read_scalar(*data)
+            case "Number" | "Special" | "Constant" | "Roundoff":
+                literal = _literal(table, data)
                 return Head("Literal", (literal,), zlib.crc32(literal.digest), literal.type_signature)
             case "Input":
                 # Its number is left out of the mark, as it varies with the way that the program takes its arguments.
@@ -148,6 +151,12 @@ class Extraction:
                 return _head(table, (), POSITION)
         declared = data[1].type_signature.result if table == "Primitive" else None
         return _head(table, tuple(data), declared, *(x for x in data if not isinstance(x, Intrinsic | Foreign | Type)))
+
+
+def _literal(table: str, data: list[Any]) -> Literal:
+    if table == "Roundoff":
+        return roundoff(*data)
+    return data[0] if table == "Constant" else read_scalar(*data)
 
 
 def _head(kind: str, data: Any, declared: Type | None, *marked: Any) -> Head:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rewriter.compiler.encode import Source
 from rewriter.compiler.extract import Extraction
+from rewriter.compiler.nodes import Spread
 from rewriter.compiler.snapshot import Action, union, value
 from rewriter.compiler.spelling import constructor_of, spell_columns, spell_shape
 from rewriter.language.types import TensorType
@@ -13,12 +14,15 @@ def shapes(extraction: Extraction, source: Source) -> list[Action]:
     """The `Sized` and `Shaped` facts that the e-graph lacks. Facts about the shapes themselves go to `source`."""
     stated = {name: {inputs[0] for inputs, _ in extraction.snapshot.rows(name)} for name in ("Sized", "Shaped")}
     actions: list[Action] = []
+    # The source makes each of its crossings, so what a client uploads has not failed.
+    uploaded = {node.children[0] for node in extraction.live if node.kind == "Cross" and node.data[0] == "up"}
     for node in extraction.live:
         if node.outcome is not None:
             source.shapes.relate(node.outcome.operands, node.outcome.type)
         if isinstance(node.type, TensorType) and None not in node.type.shape:
             text = source.shapes.describe(node.type.shape)
-            for relation in ("Sized",) if node.can_fail else ("Sized", "Shaped"):
+            works = not node.can_fail or (node in uploaded and node.spread is Spread.EACH_CLIENT)
+            for relation in ("Sized", "Shaped") if works else ("Sized",):
                 if node.eclass not in stated[relation]:
                     actions.append((f"({relation} ", value(node.eclass), f' "{text}")'))
     return actions
@@ -28,7 +32,7 @@ def respellings(extraction: Extraction, source: Source) -> Iterator[Action]:
     """Nodes as the source would have had them, had it known the sizes that are known now."""
     for node in extraction.live if source.lacks_facts else ():
         if node.kind == "Other" and node.outcome is not None:
-            op, attributes, operands, result, _ = node.outcome
+            op, attributes, operands, result, *_ = node.outcome
             kind, columns = constructor_of(op, attributes, operands, result)
             if kind in ("Reshape", "Slice"):
                 yield union(node.eclass, f"({kind} {spell_columns(columns)} ", value(node.children[0].eclass), ")")

@@ -1,6 +1,7 @@
 """A row of the e-graph with its operands chosen, and what follows from them: its type, its needs and its price."""
 
 import enum
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -60,16 +61,22 @@ class Outcome(NamedTuple):
     operands: tuple[TensorType, ...]
     type: TensorType
     can_fail: bool
+    # A hash that is the same in every process, and for every constructor that spells this operation.
+    mark: int
 
 
 class Node:
-    """`binders` are the kept functions and the folds whose parameters it reads, and `stage` the exchanges before it."""
+    """`binders` are the kept functions and the folds whose parameters it reads, and `stage` the exchanges before it.
+
+    `retired` counts the last resorts on the worst chain of its operands, itself included.
+    """
 
     def __init__(self, row: Row, operands: list["Node"]) -> None:
         """Raises TypeError if no term has this form."""
         self.row, self.eclass, self.kind, self.data = row, row.eclass, row.head.kind, row.head.data
         self.children = [] if self.kind == "State" else operands
         self.binders, self.spread, self.stage, self.can_fail = _NO_BINDERS, Spread.ANYONE, 0, False
+        self.retired = row.subsumed + max([child.retired for child in self.children], default=0)
         for child in self.children:
             if child.binders:
                 self.binders = child.binders if self.binders <= child.binders else self.binders | child.binders
@@ -77,12 +84,17 @@ class Node:
             self.can_fail |= child.can_fail
         self.outcome: Outcome | None = None
         if self.kind in OPERATIONS:
-            self.outcome = _outcome(row.head, tuple([leaf for child in operands for leaf in leaves(child.type)]))
+            types = leaves(operands[0].type) if self.kind == "Other" else [child.type for child in operands]
+            self.outcome = _outcome(row.head, tuple(types))
             self.type: TypeTree = self.outcome.type
             self.can_fail |= self.outcome.can_fail
         else:
             self.type = self._structural_type()
             self._place(operands)
+
+    @property
+    def mark(self) -> int:
+        return self.outcome.mark if self.outcome else self.row.head.mark
 
     def fields(self) -> list["Node"]:
         """The nodes that a tree of pairs holds."""
@@ -173,6 +185,7 @@ def _outcome(head: Head, operands: tuple[Any, ...]) -> Outcome:
         except TypeError:
             # Inlining can show sizes that clash. That is a failure at run time, and only if this is reached.
             spec, clashes = op.infer(*(vague(operand).spec for operand in operands), **attributes), True
-        known = Outcome(op, attributes, operands, TensorType(*spec), clashes or can_fail(op, operands))
+        mark = zlib.crc32(ascii((name, sorted(attributes.items()))).encode())
+        known = Outcome(op, attributes, operands, TensorType(*spec), clashes or can_fail(op, operands), mark)
         head.outcomes[operands] = known
     return known

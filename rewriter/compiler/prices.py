@@ -1,15 +1,16 @@
 """What one node costs by itself, estimated from types: the bytes that it sends, and the time that it takes."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rewriter.compiler.nodes import Node, Spread, leaves
 from rewriter.language.types import TensorType, Type
+from rewriter.ops.record import as_view
 
 # Time is counted in bytes of memory traffic, which is what most operations wait for.
 _CALL = 64
 _PRODUCTS_PER_BYTE = 6
-_VIEWS = ("BroadcastTo", "Reshape", "Slice", "Transpose")
 # Work that is not each client's own, nor each turn's of a loop, is done once for about so many.
 _SHARED_AMONG = 128
 # Stands for an unknown size, and for the length of a sequence.
@@ -42,15 +43,33 @@ def price_of(node: Node) -> Price:
     return price
 
 
+def total_time(live: Sequence[Node]) -> float:
+    """Of a whole program, with the work in each loop counted for each of its turns."""
+    callers = {x.eclass: node for node in live if node.kind == "Primitive" for x in node.children[0].fields()}
+
+    def time(node: Node) -> float:
+        around = [callers[binder] for binder in node.binders if binder in callers]
+        is_shared = len(around) == len(node.binders) > 0 and all(x.spread is not Spread.EACH_CLIENT for x in around)
+        return price_of(node).time * math.prod(map(_turns, around)) / (_SHARED_AMONG if is_shared else 1)
+
+    return sum(map(time, live))
+
+
+def _turns(primitive: Node) -> int:
+    if primitive.data[0] == "scan":
+        return _sizes(leaves(primitive.children[0].type)[0])[0]
+    return 1 if primitive.data[0] == "cond" else _TYPICAL
+
+
 def _is_repeated(node: Node) -> bool:
     return node.spread is Spread.EACH_CLIENT or bool(node.binders)
 
 
 def _time(node: Node, read: tuple[bool, ...]) -> float:
     assert node.outcome is not None
-    if node.kind in _VIEWS:
+    op, attributes, operands, result, *_ = node.outcome
+    if op.cost is as_view:
         return _CALL
-    op, attributes, operands, result, _ = node.outcome
     arithmetic = op.arithmetic(_sizes(result), *map(_sizes, operands), **attributes)
     traffic = _bytes(result) + sum(_bytes(operand) for operand, is_read in zip(operands, read) if is_read)
     return _CALL + traffic + arithmetic / (_PRODUCTS_PER_BYTE if op.uses_blas else 1)

@@ -39,6 +39,12 @@ class Rule:
     def location(self) -> str:
         return f"{self.path}:{self.line}"
 
+    @property
+    def is_algebra(self) -> bool:
+        """Whether it is in the rule set `algebra`, and so claims to hold only over the reals."""
+        (command,) = parse(self.text)
+        return bool((command.rule.ruleset if hasattr(command, "rule") else command.name) == "algebra")
+
     def command(self, ruleset: str | None = None) -> Any:
         """The rule as egglog's parser gives it, under its name, and in `ruleset` if one is given."""
         egg = bindings()
@@ -63,9 +69,10 @@ def schema() -> str:
 
 
 @cache
-def shipped_rules(optimize: bool = True) -> tuple[Rule, ...]:
-    """The rules in `rules/`, and with `optimize` those in `rules/optimize/`."""
-    paths = sorted(RULES.glob("*.egg")) + (sorted(RULES.glob("optimize/*.egg")) if optimize else [])
+def shipped_rules(optimize: bool = True, algebra: bool = True) -> tuple[Rule, ...]:
+    """The rules in `rules/`; with `optimize` those in `rules/optimize/`; and with both those in `rules/algebra/`."""
+    folders = [".", *["optimize"] * optimize, *["algebra"] * (optimize and algebra)]
+    paths = [path for folder in folders for path in sorted((RULES / folder).glob("*.egg"))]
     return read_rules(path for path in paths if path.name != "schema.egg")
 
 

@@ -28,6 +28,10 @@ class ShapeFacts:
                 self._state("Count", text, count)
             self._state("Stretches", "[]", text)
             self._state("Stretches", text, text)
+            if len(shape) >= 2:
+                *stack, rows, columns = shape
+                self._state("Matrices", text, self.describe((*stack, 1, 1)), rows, columns)
+                self.describe((*stack, columns, rows))
             for attributes in self._checks:
                 self._compare(attributes, shape)
         return self._texts[shape]

@@ -24,7 +24,7 @@ def improved(chosen: dict[EClass, Node], rows: Iterable[Row], roots: Sequence[EC
     weighty = {eclass for eclass, node in chosen.items() if _is_weighty(node)}
     options: dict[EClass, list[Row]] = defaultdict(list)
     for row in rows if weighty else ():
-        if not row.subsumed and row.eclass in chosen and all(operand in chosen for operand in row.operands):
+        if row.eclass in chosen and not row.subsumed and all(x in chosen for x in row.operands):
             options[row.eclass].append(row)
     contested = {
         eclass: each
@@ -42,6 +42,11 @@ def improved(chosen: dict[EClass, Node], rows: Iterable[Row], roots: Sequence[EC
 def _is_weighty(node: Node) -> bool:
     """Other rules only ever simplify, so nothing is gained by sharing what they replace."""
     return node.kind in ("Cross", "State") or (node.outcome is not None and node.outcome.op.uses_blas)
+
+
+def _demands(node: Node) -> tuple[object, ...]:
+    """What a switch must leave as it is."""
+    return node.retired, needs(node), node.stage, node.type
 
 
 class _Search:
@@ -80,8 +85,8 @@ class _Search:
         """In an order that does not depend on the e-graph's."""
         now = self._nodes[eclass]
         nodes = [node_of(row, self._nodes) for row in rows if row is not now.row and eclass not in row.operands]
-        usable = [x for x in nodes if x and (needs(x), x.stage, x.type) == (needs(now), now.stage, now.type)]
-        return sorted(usable, key=lambda node: (prices.price_of(node), node.row.head.mark))
+        usable = [node for node in nodes if node and _demands(node) == _demands(now)]
+        return sorted(usable, key=lambda node: (prices.price_of(node), node.mark))
 
     def _attempt(self, nodes: Sequence[Node]) -> tuple[bool, list[EClass]]:
         """Switches to the nodes if that pays. Tells whether it did, and which classes that woke."""

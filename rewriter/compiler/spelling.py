@@ -12,8 +12,12 @@ from rewriter.ops import Op, Shape
 
 _Tree = TypeVar("_Tree")
 
+# The constructors that are one operation each.
 OPERATIONS = frozenset(
-    ["Unary", "Binary", "Where", "Cast", "BroadcastTo", "Reshape", "Transpose", "Slice", "Concatenate", "Other"]
+    [
+        *("Unary", "Binary", "Where", "Cast", "BroadcastTo", "Reshape", "Transpose", "Slice", "Concatenate", "Other"),
+        *("Matmul", "Swap", "Sum", "Merge", "Above", "Stack", "Unstack", "Join"),
+    ]
 )
 
 
@@ -57,7 +61,27 @@ def operation_of(constructor: str, columns: Any, operands: Sequence[TensorType])
             return "concatenate", {"axis": axis}
         case "Other", (name, attributes):
             return name, dict(attributes)
-    return "where", {}
+        case "Where", _:
+            return "where", {}
+    return _counted_from_last(constructor, columns, operands[0].shape)
+
+
+def _counted_from_last(constructor: str, columns: Any, shape: Any) -> tuple[str, dict[str, Any]]:
+    rank = len(shape)
+    match constructor, columns:
+        case "Matmul", _:
+            return "matmul", {}
+        case "Swap", _:
+            return "transpose", {"axes": (*range(rank - 2), rank - 1, rank - 2)}
+        case "Sum", (skip, count):
+            return "sum", {"axes": tuple(range(rank - skip - count, rank - skip)), "keepdims": False}
+        case "Merge", (skip,) if None not in shape and (axis := rank - skip - 2) >= 0:
+            return "reshape", {"shape": (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])}
+        case "Above" | "Join", _:
+            return "concatenate", {"axis": rank - 2 if constructor == "Above" else 0}
+        case "Stack" | "Unstack", _:
+            return "expand_dims" if constructor == "Stack" else "squeeze", {"axis": 0}
+    raise TypeError(f"{constructor} has no operation at the shape {shape}")
 
 
 def spell_columns(columns: Sequence[int | str]) -> str:
@@ -113,6 +137,10 @@ def read_scalar(dtype_name: str, value: int | str) -> Literal:
     if dtype.kind == "f":
         return Literal(dtype.type({"nan": np.nan, "-0": -0.0, "highest": np.inf, "lowest": -np.inf}[value]))
     return Literal(dtype.type({"highest": np.iinfo(dtype).max, "lowest": np.iinfo(dtype).min}[value]))
+
+
+def roundoff(dtype_name: str) -> Literal:
+    return Literal(np.finfo(DTYPES[dtype_name]).epsneg)
 
 
 def filler(literal: Literal) -> Literal | None:

@@ -95,6 +95,11 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
+def as_view(*shapes: tuple[int, ...], **attributes: Attribute) -> int:
+    """The `cost` of an operation that touches no element."""
+    return 0
+
+
 def define(
     name: str, infer: Callable[..., Spec], kernel: Callable[..., Any], batched: Callable[..., Any] | None, **facts: Any
 ) -> Op:

@@ -22,7 +22,7 @@ from rewriter.ops.checks import (
     same_size,
     show,
 )
-from rewriter.ops.record import Array, Shape, Spec, Tolerance, define
+from rewriter.ops.record import Array, Shape, Spec, Tolerance, as_view, define
 
 
 def _count(shape: Shape) -> int | None:
@@ -83,6 +83,7 @@ define(
     export=lambda b, y, x, shape: b.reshaped(x, b.constant(shape)),
     llvm="reshape",
     mapped=mapping.reshape,
+    cost=as_view,
 )
 define(
     "reshape_like",
@@ -93,6 +94,7 @@ define(
     export=lambda b, y, x, like: b.reshaped(x, b.sizes(like)),
     llvm=lambda b, x, like: b.reshape(x, like.sizes),
     mapped=mapping.reshape,
+    cost=as_view,
 )
 define(
     "reshape_to",
@@ -105,6 +107,7 @@ define(
     export=lambda b, y, x, *sizes: b.reshaped(x, b.vector(*sizes)),
     mapped=mapping.reshape,
     llvm=lambda b, x, *sizes: b.reshape(x, sizes),
+    cost=as_view,
 )
 
 
@@ -126,6 +129,7 @@ define(
     export=lambda b, y, x, axis: b.node("Unsqueeze", x, b.vector(axis), shape=y.shape),
     llvm="expand_dims",
     total=True,
+    cost=as_view,
 )
 
 
@@ -144,6 +148,7 @@ define(
     derivative=lambda b, g, y, x, axis: [b.expand_dims(g, axis=axis)],
     export=lambda b, y, x, axis: b.node("Squeeze", x, b.vector(axis), shape=y.shape),
     llvm="squeeze",
+    cost=as_view,
 )
 
 
@@ -164,6 +169,7 @@ define(
     llvm="transpose",
     total=True,
     mapped=mapping.transpose,
+    cost=as_view,
 )
 
 
@@ -205,6 +211,7 @@ define(
     export=lambda b, y, x, shape: _export_broadcast(b, x, b.constant(shape)),
     llvm=lambda b, x, shape: b.same(x.stretched(shape)),
     mapped=mapping.broadcast,
+    cost=as_view,
 )
 define(
     "broadcast_like",
@@ -215,6 +222,7 @@ define(
     export=lambda b, y, x, like: _export_broadcast(b, x, b.sizes(like)),
     llvm=lambda b, x, like: b.same(x.stretched(like.sizes)),
     mapped=mapping.broadcast,
+    cost=as_view,
 )
 define(
     "broadcast_to_sizes",
@@ -227,6 +235,7 @@ define(
     export=lambda b, y, x, *sizes: _export_broadcast(b, x, b.vector(*sizes)),
     mapped=mapping.broadcast,
     llvm=lambda b, x, *sizes: b.same(x.stretched(sizes)),
+    cost=as_view,
 )
 
 
@@ -288,6 +297,7 @@ define(
     llvm=lambda b, x, axis: b.integer(x.sizes[axis]),
     total=True,
     mapped=mapping.dimension,
+    cost=as_view,
 )
 
 
@@ -326,6 +336,7 @@ define(
     export=_export_ensure_shape,
     llvm="ensure_shape",
     mapped=mapping.ensure_shape,
+    cost=as_view,
 )
 
 

@@ -9,7 +9,7 @@ from rewriter.ops import mapping
 from rewriter.ops.batching import batch_size, on_next_axis, spread
 from rewriter.ops.builders import Builder, OnnxBuilder, Symbol
 from rewriter.ops.checks import ANY, check_axis, check_integer, check_tuple, common_dtype, replace_axis, same_size
-from rewriter.ops.record import Array, Spec, define
+from rewriter.ops.record import Array, Spec, as_view, define
 
 _Widths = tuple[tuple[int, int], ...]
 _BOUNDS = ("start", "stop", "step")
@@ -73,6 +73,7 @@ define(
     export=_export_slice,
     llvm="slice",
     total=True,
+    cost=as_view,
 )
 
 

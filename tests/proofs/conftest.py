@@ -32,6 +32,17 @@ EVERY_FORM = [
         concatenate(slice(p.x,axis=1,start=1,stop=2,step=1),broadcast_to(p.y,shape=(2,2)),axis=1),
         broadcast_to(broadcast_to(p.y,shape=(3,)),shape=(2,3)),
         sum(float32[2](0.5,1.5),axes=(0,),keepdims=false), sequence_sum(p.s)>)""",
+    """(p:<x=float32[2,3],v=float32[3],s=float32*> -> <
+        matmul(p.x,transpose(p.x,axes=(1,0))), matmul(p.v,p.v), einsum(p.x,p.x,subscripts="ki,kj->ij"),
+        sum(reshape(p.x,shape=(6,)),axes=(0,),keepdims=false),
+        sequence_map(<(y:float32 -> negative(y)),sequence_map(<(y:float32 -> square(y)),p.s>)>),
+        cond(<less(matmul(p.v,p.v),1.0),( -> <p.v,p.x>),( -> <negative(p.v),p.x>)>)[0]>)""",
+    """(p:<x={float32[3]}@CLIENTS,w={float32}@CLIENTS,a={int8}@CLIENTS,b={int8}@CLIENTS,s=float16[3]@SERVER> -> <
+        federated_apply(<(m:float32[3] -> slice(m,axis=0,start=0,stop=2,step=1)),federated_weighted_mean(<p.x,p.w>)>),
+        federated_map(<(m:float16[3] -> slice(m,axis=0,start=1,stop=2,step=1)),federated_broadcast(p.s)>),
+        federated_broadcast(federated_apply(<(m:float16[3] -> cast(negative(m),dtype=float32)),p.s>)),
+        federated_apply(<(n:<int8,int8> -> <add(n[0],n[1]),subtract(n[0],n[1])>),
+            federated_zip_at_server(<federated_sum(p.a),federated_sum(p.b)>)>)>)""",
     "(x:{int32*}@CLIENTS -> federated_aggregate(<x,0,(a:<int32,int32*> -> add(a[0],sequence_sum(a[1]))),"
     "(a:<int32,int32> -> add(a[0],a[1])),(a:int32 -> a)>))",
 ]

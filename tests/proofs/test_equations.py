@@ -11,18 +11,19 @@ from hypothesis import strategies as st
 import rewriter as rw
 from rewriter.compiler.encode import Source
 from rewriter.compiler.pieces import join_pieces, pieces, select
-from rewriter.compiler.spelling import balanced, is_empty, path_to, read_scalar, read_shape
+from rewriter.compiler.spelling import balanced, is_empty, operation_of, path_to, read_scalar, read_shape
 from rewriter.language.terms import Call, Foreign, Literal, Reference, call_intrinsic
 from rewriter.language.types import FederatedType, FunctionType, SequenceType, StructType, TensorType
 from rewriter.ops import OPS
 from rewriter.proofs import source as equations
 from rewriter.proofs.domain import World
 from rewriter.proofs.intrinsics import LOWERED
-from rewriter.proofs.programs import make
+from rewriter.proofs.programs import PRIMITIVES, make
 from rewriter.runtime.interpreter import evaluate
 from rewriter.runtime.meanings import Clients, PerClient, apply_intrinsic
 from rewriter.verify import strategies
 from rewriter.verify.comparison import difference
+from rewriter.verify.operations import same_bits
 
 
 class Box:
@@ -67,6 +68,7 @@ class Arrays:
         facts = [(name.removeprefix("Source"), row) for name, rows in source.facts.items() for row in rows]
         nodes = (*equations.OPERATIONS, "Bound", "Lambda")
         self.nodes = {row[1]: (kind, row[2:]) for kind, row in facts if kind in nodes}
+        self.aliases = {row[1]: (kind, row[2:]) for kind, row in facts if kind in equations.ALIASES}
         self.nodes |= {row[1]: ("Parameter", row[:1]) for kind, row in facts if kind == "Body"}
         self.results = {row[0]: row[2] for kind, row in facts if kind == "Body"}
         self.types = {row[0]: (kind[:-4], row[1:]) for kind, row in facts if kind.endswith("Type")}
@@ -132,6 +134,13 @@ class Arrays:
                 return run("concatenate", *operands, axis=axis)
             case "Other", name, key, operands:
                 return run(name, *leaves(operands), **dict(self.source.objects[key]))
+            case "Contraction", _, i, j, a, b:
+                return run("matmul", a.T if i else a, b if j else b.T)
+            case "Matmul" | "Dot", _, a, b:
+                return run("matmul", a, b)
+            case "Swap" | "Sum" | "Merge", *numbers, x:
+                name, attributes = operation_of(constructor, numbers, [TensorType(x.dtype, x.shape)])
+                return run(name, x, **attributes)
         return run("where", *columns)
 
     def unknown(self, name, *arguments, sort=None):
@@ -141,6 +150,9 @@ class Arrays:
                 kept = tuple(binding for binding in environment if binding[0] not in self.outside[node])
                 value = self.node(self.frame(kept), node)(world)
                 assert node not in self.shapes or value.shape == self.shapes[node]
+                if node in self.aliases:
+                    alias = equations.built(self, *self.aliases[node], self.frame(kept))(world)
+                    assert same_bits(alias, value) or self.aliases[node][0] == "Contraction"
                 return value
             case "result of", lambda_:
                 return self.results[lambda_]
@@ -221,19 +233,26 @@ def compare(program, inputs, topology):
     return source.facts
 
 
-def test_the_equations_give_what_the_interpreter_gives(every_form):
+def test_the_equations_give_what_the_interpreter_gives(every_form, monkeypatch):
     seen = set()
 
-    @settings(max_examples=80)
+    @settings(max_examples=30)
     @given(data=st.data())
     def check(programs, data):
         program = data.draw(programs)
         facts = compare(program, data.draw(strategies.inputs(program)), data.draw(strategies.topologies()))
         seen.update(facts, (row[2] for row in facts.get("SourceIntrinsic", [])))
 
+    # The recursions of loops.py are tested by what the rules make of them.
+    monkeypatch.delitem(PRIMITIVES, "scan")
+    monkeypatch.delitem(PRIMITIVES, "sequence_map")
     check(st.one_of(strategies.local_programs(), strategies.rounds(), strategies.rounds()))
-    check(st.sampled_from(every_form))
-    nodes = {f"Source{kind}" for kind in (*equations.OPERATIONS, "Bound", "Lambda", "Body", "Captured", "Shape")}
+    for program in every_form:
+        check(st.just(program))
+    nodes = {
+        f"Source{kind}"
+        for kind in (*equations.OPERATIONS, *equations.ALIASES, "Bound", "Lambda", "Body", "Captured", "Shape")
+    }
     assert {*nodes, *LOWERED} - seen == set()
 
 

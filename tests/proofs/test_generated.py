@@ -12,9 +12,10 @@ from rewriter.verify import strategies
 from rewriter.verify.rules.clauses import clause_of
 from rewriter.verify.rules.instances import has_instances, instances
 from rewriter.verify.rules.trials import compile_and_compare, disagreement
+from tests.algebra import programs as algebra
 
 
-def check_instances(rule, config=None):
+def check_instances(rule, config=None, compiles=True):
     """Returns how often the engine fired the rule. Compiling is slow, so it stops at the first instance that does."""
     fired = Counter()
 
@@ -22,7 +23,7 @@ def check_instances(rule, config=None):
     @given(instances(clause_of(rule)))
     def check(instance):
         assert disagreement(instance) is None
-        if not fired[rule.name]:
+        if compiles and not fired[rule.name]:
             inputs = strategies.Inputs(tuple(instance.values.values()), 0)
             counts, difference = compile_and_compare(instance.function(instance.matched), inputs, config=config)
             assert difference is None
@@ -62,7 +63,12 @@ def fired_in_programs(every_form):
 
 @pytest.mark.parametrize("rule", shipped_rules(), ids=lambda rule: rule.name)
 def test_a_rule_agrees_with_the_interpreter_and_fires(rule, request):
-    if has_instances(clause_of(rule)):
+    if rule.is_algebra:
+        # On tensors as small as an instance's, the algebra does not pay, and is undone.
+        if has_instances(clause_of(rule)):
+            check_instances(rule, compiles=False)
+        count = algebra.rules_fired()[rule.name]
+    elif has_instances(clause_of(rule)):
         count = check_instances(rule)
     else:
         count = request.getfixturevalue("fired_in_programs")[rule.name]

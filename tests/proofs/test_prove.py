@@ -16,6 +16,7 @@ from rewriter.verify.rules.prover import prove_rule
 
 GUIDE = Path(__file__).resolve().parents[2] / "docs" / "rules.md"
 
+ASSOCIATED = "(Matmul d (Matmul d a b) c) (Matmul d a (Matmul d b c))"
 SCALED, NEGATED, SQUARED = '(Binary "multiply" d x c)', '(Unary "negative" d x)', '(Unary "square" d x)'
 
 
@@ -127,6 +128,15 @@ def test_a_wrong_rule_gets_a_counterexample(text, shown, file, capsys):
         ('(rewrite (Binary "power" "int8" (Cross "down" t x) (Cross "down" t y)) '
          '(Cross "down" t (Binary "power" "int8" x y)))', "undecided"),
         ('(rule ((= v (Transpose a x)) (= w (Transpose b y))) ((Then a b)))', "undecided"),
+        # Products associate in a ring, and so over the reals, but floats round. They do not commute.
+        (f"(rewrite {ASSOCIATED} :when ((Signed d)))", "proved"),
+        (f"(rewrite {ASSOCIATED} :when ((Float d)))", "undecided"),
+        (f"(rewrite {ASSOCIATED} :when ((Float d)) :ruleset algebra)", "proved"),
+        ("(rewrite (Matmul d a (Swap a)) (Matmul d (Swap a) a) :when ((Float d) (Sized a s) (Matrices s t n n)) "
+         ":ruleset algebra)", "undecided"),
+        ('(rewrite (Sum 0 1 (Unary "square" d x)) (Unary "square" d (Sum 0 1 x)) :ruleset algebra)', "undecided"),
+        ('(rewrite (Unary "isfinite" "float32" x) (Number "bool" 1) :when ((Shaped x "[]")) :ruleset algebra)',
+         "undecided"),
         ('(rewrite (Binary "add" d x y) x :when ((Float d) (Integer d)))', "vacuous"),
         ('(rewrite (Unary "sqrt" "int8" x) x)', "vacuous"),
         ("(rewrite (Slice a i j x) x :when ((< j i)))", "vacuous"),
@@ -267,6 +277,11 @@ def test_the_guide_goes_from_an_idea_to_a_proved_rule(tmp_path, monkeypatch, cap
         # Which values refute a rule is up to the solver.
         printed, shown = (re.sub("counterexample: .*", "", each) for each in (capsys.readouterr().out, shown))
         assert printed == shown
-    assert statuses == [1, 0]
+    assert statuses == [1, 0, 0]
+    (chain,) = re.findall(r"`(\(p:.*)` in `chain.txt`", GUIDE.read_text("utf-8"))
+    costs = rw.explain(rw.parse(chain), rw.Config(rules=["mine.egg"], fast_math=True))
+    assert f"from {costs.before.arithmetic:,} to {costs.after.arithmetic:,}" in GUIDE.read_text("utf-8")
+    assert costs.saving_rules == {"mine.egg": ["multiply-from-right"]}
+    Path("mine.egg").write_text(steps[1][0], encoding="utf-8")
     program = rw.parse("(x:int32[3] -> negative(invert(x)))")
     assert "add(x,1)" in str(rw.compile(program, rw.Config(rules=["mine.egg"])))

@@ -7,9 +7,9 @@ import pytest
 from rewriter.compiler.rulebook import shipped_rules
 
 VERBS = """
-    absorb add apply cancel carry cast choose decide divide drop fix fold fuse inline invert know lower merge mirror
-    move multiply negate open place read recover rejoin reshape select settle shorten skip slice spell split spread
-    square sum swap take transpose zero
+    absorb add apply cancel cast choose decide divide drop factor fix fold fuse inline invert know lower mask merge
+    mirror move multiply negate open place read recover rejoin reshape scale select settle shift shorten skip slice
+    spell split spread square stack sum swap take transpose unroll zero
 """
 
 

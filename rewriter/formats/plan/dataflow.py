@@ -34,7 +34,11 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Costs:
-    """What one run takes. `operations` are those of the sections, with a loop's body and each branch counted once."""
+    """What one run takes. `operations` are those of the sections, with a loop's body and each branch counted once.
+
+    `arithmetic` is their scalar operations for one client and the server, with a scan's counted for each turn. A size
+    that is not known counts as 1.
+    """
 
     exchanges: int
     broadcasts: int
@@ -43,6 +47,7 @@ class Costs:
     operations: int
     down: Traffic
     up: Traffic
+    arithmetic: int = field(default=0, compare=False)
 
 
 @dataclass(eq=False)
@@ -69,6 +74,7 @@ def measure(program: Program) -> Costs:
         operations=counts["operations"],
         down=Traffic(counts["down"], counts["unsized down"]),
         up=Traffic(counts["up"], counts["unsized up"]),
+        arithmetic=counts["arithmetic"],
     )
 
 
@@ -88,6 +94,7 @@ class _Frame(Frame):
     counts: Counter[str] = field(default_factory=Counter)
     callees: list[_Frame] = field(default_factory=list)
     is_section: bool = False
+    turns: int = 1
 
 
 # A value is a function, a tuple of values, or the set of steps that some data comes from.
@@ -148,7 +155,8 @@ class _Walk(Walk):
             return tuple(operands) if any(operands) else _NOWHERE
         if isinstance(term, terms.Selection):
             return _field(operands[0], term.index)
-        frame.counts["all operations"] += isinstance(term, terms.Operation)
+        if isinstance(term, terms.Operation):
+            frame.counts.update({"all operations": 1, "arithmetic": _arithmetic(term)})
         return _sources(tuple(operands))
 
     def _call(self, function: Any, argument: Any = _NOWHERE, *, caller: Any = None) -> Recursion[Any]:
@@ -181,6 +189,7 @@ class _Walk(Walk):
         title = uri.removeprefix("federated_")
         if not signature.has_placement or uri.startswith(_LOCAL):
             inside.counts["all operations"] += uri.startswith("generic_") * len(_tensors(signature.result))
+            inside.turns = _sizes(_tensors(types[0])[0])[0] if uri == "scan" else 1
             caller.callees.append(inside)
             if not signature.has_placement:
                 return inputs
@@ -208,10 +217,20 @@ def _totals(top: _Frame) -> dict[_Frame, Counter[str]]:
             total.update(totals[callee])
             total["shared exchanges"] += messages[-1:] + ends[callee][:1] == ["broadcasts", "aggregations"]
             messages += ends[callee]
+        total["arithmetic"] *= frame.turns
         ends[frame] = messages[:1] + messages[-1:]
         if frame.is_section:
             total.update(sections=1, operations=total["all operations"])
     return totals
+
+
+def _arithmetic(term: terms.Operation) -> int:
+    shapes = [_sizes(each.type_signature) for each in (term, *term.children)]
+    return term.op.arithmetic(*shapes, **dict(term.attributes))
+
+
+def _sizes(tensor: Any) -> tuple[int, ...]:
+    return tuple(1 if size is None else size for size in tensor.shape)
 
 
 def _field(value: Any, index: int) -> Any:

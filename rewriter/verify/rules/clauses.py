@@ -51,6 +51,7 @@ class Clause:
     matched: tuple[Pattern, ...]
     premises: tuple[Form, ...]
     conclusions: tuple[Form, ...]
+    over_reals: bool = False
 
     def forms(self) -> Iterator[Form]:
         return forms((*self.matched, *self.premises, *self.conclusions))
@@ -125,7 +126,7 @@ def clause_of(rule: Rule) -> Clause:
         elif action.head != "subsume":  # That hides a row, and states nothing.
             conclusions.append(action)
     parts: list[Any] = [tuple(substitute(x, names) for x in part) for part in (matched, premises, conclusions)]
-    return Clause(*parts)
+    return Clause(parts[0], parts[1], parts[2], rule.is_algebra)
 
 
 def forms(patterns: Iterable[Pattern]) -> Iterator[Form]:

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 from hypothesis import reject
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 from rewriter.compiler.nodes import can_fail
-from rewriter.compiler.spelling import read_scalar, read_shape
+from rewriter.compiler.spelling import operation_of, read_scalar, read_shape
 from rewriter.language.terms import Block, Lambda, Literal, Operation, Reference, Selection, Struct, Term, subterms
 from rewriter.language.types import DTYPES, StructType, TensorType, Type
 from rewriter.ops import OPS
@@ -31,7 +32,9 @@ from rewriter.verify.rules.tensor_proofs import FAILURE, choices_for, is_about_t
 from rewriter.verify.rules.tensor_reading import PLACED
 
 _PRIMITIVES: dict[str, Any] = {**ARITHMETIC, **COMPARISONS, "!=": operator.ne, "=": operator.eq}
-_HEADS = {*MEANINGS, *_PRIMITIVES, "First", "Second", "Nothing", "Wanted"} - {"SourceIdentity"}
+# These arise only inside the compiler.
+_INNER = ("Outer", "Shifted", "Scaled", "Part", "Roundoff", "Base", "Unmeasured")
+_HEADS = {*MEANINGS, *_PRIMITIVES, "First", "Second", "Nothing", "Wanted"} - {"SourceIdentity", *_INNER}
 _NUMBERS = (0, 1, 2, 3, -1, -2, 7, 8, 127, 255)
 _ATTEMPTS = 3_000
 _is_about_tensors = lru_cache(is_about_tensors)
@@ -49,6 +52,7 @@ class Instance:
     values: dict[Reference, Any]
     matched: Term
     equations: list[tuple[Term, Term | str]]
+    over_reals: bool = False
 
     def function(self, result: Term) -> Lambda:
         """From a struct of the values."""
@@ -66,7 +70,8 @@ def has_instances(clause: Clause) -> bool:
 
 def has_models(clause: Clause) -> bool:
     """Whether both sides can be interpreted, if only with their crossings and totals written out."""
-    return has_instances(clause) or (is_about_tensors(clause) and any(x.head in PLACED for x in clause.forms()))
+    heads = {form.head for form in clause.forms()}
+    return has_instances(clause) or (is_about_tensors(clause) and bool(heads & {*PLACED}) and heads.isdisjoint(_INNER))
 
 
 def instances(clause: Clause, hints: Mapping[str, Any] | None = None, max_rank: int = 3) -> st.SearchStrategy[Instance]:
@@ -89,7 +94,9 @@ def instances(clause: Clause, hints: Mapping[str, Any] | None = None, max_rank: 
         builder, matched = match(draw(st.integers(0, 2**32 - 1))) or reject()
         equations = builder.equations()
         values = {x: _value(draw, actual, given.get(x.name)) for x, actual in builder.references.items()}
-        return Instance(values, matched, equations)
+        if clause.over_reals:
+            values = {x: _unrounded(draw, value) for x, value in values.items()}
+        return Instance(values, matched, equations, clause.over_reals)
 
     # Hypothesis would retry a hopeless pattern for minutes.
     return instance() if match(0) or match(1) else st.nothing()
@@ -101,6 +108,13 @@ def _value(draw: st.DrawFn, type_: Type, hint: Any) -> Any:
     sizes: Any = type_.shape
     hinted = isinstance(hint, np.generic) and hint.dtype == type_.dtype
     return np.full(sizes, hint) if hinted else draw(tensors(type_.dtype, sizes))
+
+
+def _unrounded(draw: st.DrawFn, value: Any) -> Any:
+    """Floats of the same shape whose sums, products and quotients are exact."""
+    if isinstance(value, tuple) or value.dtype.kind != "f":
+        return value
+    return draw(arrays(value.dtype, value.shape, elements=st.sampled_from([1, -1, 2, -2, 0.5]), fill=st.nothing()))
 
 
 class _Builder:
@@ -149,6 +163,8 @@ class _Builder:
         elif head == "Count":
             count = math.prod(self._sizes(arguments[0], self.base))
             holds = self._number(arguments[1], [count]) == count
+        elif head == "Matrices":
+            holds = self._is_stack(*arguments)
         elif head == "Stretches":
             small, large = (self._sizes(each, self.base) for each in arguments)
             holds = len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1]))
@@ -169,6 +185,13 @@ class _Builder:
         if not holds:
             raise _Miss
         return terms
+
+    def _is_stack(self, shape: Pattern, stack: Pattern, *last_two: Pattern) -> bool:
+        if shape not in self.bound and stack in self.bound:
+            self.bound[shape] = (*self.bound[stack][:-2], *map(self._number, last_two))
+        sizes = self._sizes(shape, self.base)
+        fit = len(sizes) >= 2 and all(self._number(x, [size]) == size for x, size in zip(last_two, sizes[-2:]))
+        return fit and self._sizes(stack, (*sizes[:-2], 1, 1)) == (*sizes[:-2], 1, 1)
 
     def _everyones(self, pattern: Pattern) -> list[Term]:
         held = [term for (each, _), term in self.terms.items() if each == pattern]
@@ -252,6 +275,8 @@ class _Builder:
                 return Operation("concatenate", first, self.term(parts[2], dtype, resized), axis=axis)
             case "Other":
                 return self._other(parts, dtype, shape)
+            case "Matmul" | "Dot" | "Contraction" | "Swap" | "Sum" | "Merge" | "Above":
+                return self._contraction(head, parts, dtype, shape)
             case "Cross":
                 return self._cross(parts, dtype, shape)
             case "Total":
@@ -266,6 +291,28 @@ class _Builder:
             case "First" | "Second":
                 return Selection(self.term(parts[0], dtype, shape, struct=True), index=int(head == "Second"))
         return Struct([self.term(x, dtype, shape) for x in parts])
+
+    def _contraction(self, head: str, parts: tuple[Any, ...], dtype: str, shape: tuple[int, ...]) -> Term:
+        """The operands are proposed square, as then most products fit."""
+        columns = [self.bound.get(x, x) for x, role in zip(parts, MEANINGS[head].roles) if role != "tensor"]
+        side = self.base[-1] if self.base else 2
+        shape = (side,) if head == "Dot" else (*shape[: -2 if head != "Contraction" else 0], side, side)
+        shape = (self._size(), *shape) if head in ("Sum", "Merge") else shape
+        operands = [
+            self.term(x, columns[0] if columns and columns[0] in DTYPES else dtype, shape)
+            for x in parts[len(columns) :]
+        ]
+        types: Any = [x.type_signature for x in operands]
+        ranks = {"Dot": [1], "Contraction": [2], "Sum": range(1, 9)}.get(head, range(2, 9))
+        if any(len(_shape(x)) not in ranks for x in operands):
+            raise _Miss(f"{head} does not take these ranks")
+        if head == "Contraction":
+            words = ("ik", "ki")[columns[1]], ("jk", "kj")[columns[2]]
+            if len({_known_shape(x)[word.index("k")] for x, word in zip(operands, words)}) > 1:
+                raise _Miss
+            return Operation("einsum", *operands, subscripts=f"{words[0]},{words[1]}->ij")
+        name, attributes = operation_of("Matmul" if head == "Dot" else head, columns, types)
+        return Operation(name, *operands, **attributes)
 
     def _cross(self, parts: tuple[Any, ...], dtype: str, shape: tuple[int, ...]) -> Term:
         route, declared, operand = parts

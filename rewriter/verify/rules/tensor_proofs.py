@@ -8,9 +8,11 @@ import z3
 
 from rewriter.language.types import DTYPES
 from rewriter.ops import OPS
+from rewriter.proofs.contractions import CONSTRUCTORS
 from rewriter.proofs.indices import Permutation, Shape
-from rewriter.proofs.logic import FALSE, TRUE, Expr, all_of
+from rewriter.proofs.logic import FALSE, TRUE, Expr, all_of, remembered
 from rewriter.proofs.scalars import MACHINE, Inexpressible
+from rewriter.proofs.sums import Element, Series, are_equal, plain
 from rewriter.proofs.tensors import SPECIALS, IllTyped, Tensor, elementwise_names
 from rewriter.proofs.totals import INDUCTION, MEANINGS, Moment, Scene, TensorType
 from rewriter.verify.rules.cases import Case, cases, describe, in_table, is_table, roles_of
@@ -18,7 +20,7 @@ from rewriter.verify.rules.clauses import Clause, Form, Pattern, Variable, forms
 from rewriter.verify.rules.solving import Verdict, countermodel, is_algebra, is_plainly_true, model_of
 from rewriter.verify.rules.tensor_reading import Reader
 
-# Up to here it is as quick to take the cases one by one.
+# Up to here it is as quick to take the cases one by one, unless the rule moves elements.
 _FEW_CASES = 13
 
 # Among a verdict's hints, this says that the sides may not fail alike.
@@ -83,7 +85,8 @@ def prove_tensor_rule(clause: Clause) -> Verdict:
         return Verdict("vacuous", "no well-typed term matches its left side and meets its premises")
     # One proof that knows nothing of the operations serves each case in which they cannot fail.
     safe = [case for case in typed if not any(word in OPS and OPS[str(word)].can_fail for word in case.values())]
-    uniform = len(safe) > (1 if prover.folds else _FEW_CASES) and prover.is_uniform(safe[0])
+    moves = any(form.head in ("Total", "Slice", "Part") for form in clause.forms())
+    uniform = len(safe) > (1 if moves else _FEW_CASES) and prover.is_uniform(safe[0])
     uniform = uniform and prover.refute(safe[0], opaque=True) is None
     # The narrowest dtypes come first, as the solver is quickest there.
     for case in sorted(typed, key=lambda case: sum(DTYPES[str(x)].itemsize for x in case.values() if x in DTYPES)):
@@ -91,7 +94,7 @@ def prove_tensor_rule(clause: Clause) -> Verdict:
             return failure
     if not prover.satisfiable(witness):
         return Verdict("vacuous", "the lemmas that its right side brings in have no model")
-    how = ", by induction over any topology" * prover.folds
+    how = ", by induction over any topology" * prover.folds + ", over the reals" * clause.over_reals
     return Verdict("proved", f"in {len(typed)} case{'s' * (len(typed) > 1)}, at any rank and size{how}")
 
 
@@ -116,7 +119,8 @@ class _Prover:
         parts = list(self.clause.forms())
         can_fail = any(x in OPS and OPS[str(x)].can_fail for form in parts for x in form.arguments)
         any_number = any(form.head == "Number" and not isinstance(form.arguments[1], int) for form in parts)
-        return not can_fail and not any_number and set(case) <= set(choices_for(self.clause))
+        any_sum = any(form.head in CONSTRUCTORS for form in parts)
+        return not (can_fail or any_number or any_sum) and set(case) <= set(choices_for(self.clause))
 
     def satisfiable(self, case: Case) -> bool:
         self.read.begin(case, opaque=False)
@@ -129,8 +133,10 @@ class _Prover:
         premises = {moment: self._left(moment) for moment in moments}
         self.t.on_left = False
         goals = {
-            moment: [goal for x in self.clause.conclusions for goal in self._goals(x, Scene(moment=moment), elements)]
-            for moment in moments
+            moment: [
+                goal for x in self.clause.conclusions for goal in self._goals(x, Scene(moment=moment), given, elements)
+            ]
+            for moment, given in premises.items()
         }
         for assumed, shown in self._steps:
             for goal in goals[shown]:
@@ -185,17 +191,19 @@ class _Prover:
             raise Inexpressible("it equates two types; write the one in the place of the other")
         if isinstance(a, Tensor):
             t.unify(a.dtype, b.dtype)
-            index = t.index_named("goal")
+            index = self.read.goal
             alike = t.same_shape(a.shape, b.shape), t.inside(a.shape, t.own(a.shape, index))
             return lambda: z3.And(
                 a.works == b.works,
                 a.shape.rank == b.shape.rank,
-                z3.Implies(a.works, z3.And(alike[0], z3.Implies(alike[1], a.element(index) == b.element(index)))),
+                z3.Implies(
+                    a.works, z3.And(alike[0], z3.Implies(alike[1], plain(a.element(index)) == plain(b.element(index))))
+                ),
             )
         same = t.same_shape if isinstance(a, Shape) else t.same_permutation if isinstance(a, Permutation) else None
         return lambda: same(a, b) if same else a == b
 
-    def _goals(self, conclusion: Form, scene: Scene, elements: bool) -> Iterator[_Goal]:
+    def _goals(self, conclusion: Form, scene: Scene, premises: Expr, elements: bool) -> Iterator[_Goal]:
         t, left = self.t, None
         try:
             if is_table(conclusion):
@@ -223,13 +231,23 @@ class _Prover:
             yield _Goal("the right side can fail where the left does not", right.works, left.works)
             yield _Goal("the shapes differ", t.same_shape(left.shape, right.shape), left.works)
             if elements:
-                index = t.index_named("goal")
-                given = all_of(left.works, t.inside(left.shape, index))
-                same = left.element(index) == right.element(index)
+                given = all_of(left.works, t.inside(left.shape, self.read.goal))
+                same = self._same(left.element(self.read.goal), right.element(self.read.goal), all_of(premises, given))
                 yield _Goal("an element differs", same, given, about_elements=True)
             yield _Goal(self._lost_failure(conclusion), left.works, right.works, about_failure=True)
         elif conclusion.head not in read_schema().results:
             yield _Goal(f"{conclusion} need not hold", right)
+
+    def _same(self, a: Element, b: Element, given: Expr) -> Expr:
+        """The claim that two elements are equal. Sums are compared on the spot, as that takes several questions."""
+        if not isinstance(a, Series) and not isinstance(b, Series):
+            return a == b
+
+        @remembered
+        def holds(claim: Expr) -> bool:
+            return is_algebra([], claim) or countermodel(self.t, [given, *self.t.case_facts], claim) is None
+
+        return TRUE if are_equal(a, b, holds) else z3.FreshBool()
 
     def _lost_failure(self, conclusion: Form) -> str:
         def checks(side: Pattern) -> set[Form]:
@@ -253,7 +271,7 @@ class _Prover:
             return None
         hypotheses = [given, *self.t.hazard_facts()]
         hypotheses += self.t.case_facts if goal.about_elements or self.t.hazards else []
-        if goal.about_elements and not self.t.case_facts and not self.t.opaque and not self.folds:
+        if goal.about_elements and not self.t.case_facts and not (self.t.opaque or self.t.reals or self.folds):
             # Each tensor is read once, so this is a question about scalars.
             scalar = [each for each in _conjuncts(given) if not _mentions_sizes(each)]
             if model_of([*scalar, z3.Not(goal.claim)], bits=True) is None:
@@ -267,7 +285,7 @@ class _Prover:
         hints: dict[str, Any] = {variable.name: word for variable, word in self.read.case.items()}
         for variable in self.read.roles:
             value = self.read.known(variable)
-            if isinstance(value, Tensor) and self.t.reads[variable.name][1] and not self.t.opaque:
+            if isinstance(value, Tensor) and self.t.reads[variable.name][1] and not (self.t.opaque or self.t.reals):
                 dtype, read = value.dtype.root.name, next(iter(self.t.reads[variable.name][1].values()))
                 if dtype not in (None, "str"):
                     hints[variable.name] = MACHINE.to_numpy(model.eval(read, True), DTYPES[str(dtype)])

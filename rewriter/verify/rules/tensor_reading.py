@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import z3
 
 from rewriter.compiler.spelling import read_shape, spell_shape
-from rewriter.proofs.indices import INT, Permutation, Shape
+from rewriter.proofs.contractions import CONSTRUCTORS
+from rewriter.proofs.indices import INT, Permutation, Shape, Spliced, product
 from rewriter.proofs.logic import Expr, all_of
 from rewriter.proofs.scalars import Inexpressible
 from rewriter.proofs.tensors import Slot, Tensor, Tensors, Word
@@ -19,7 +20,7 @@ PLACED = ("Cross", "Total")
 
 _SIZES = ("axis", "size")
 _TENSOR_ROLES = ("tensor", "operands", "remote")
-_KINDS = {**dict.fromkeys(_TENSOR_ROLES, "tensor"), **dict.fromkeys(_SIZES, "whole"), "declared": "shape"}
+_KINDS = {**dict.fromkeys(_TENSOR_ROLES, "tensor"), **dict.fromkeys((*_SIZES, "count"), "whole"), "declared": "shape"}
 
 
 class _Read(NamedTuple):
@@ -31,11 +32,15 @@ class _Read(NamedTuple):
 
 class Reader:
     def __init__(self, clause: Clause) -> None:
-        self.t, self.roles = Tensors(), roles_of(clause, MEANINGS)
+        self.t, self.roles = Tensors(clause.over_reals), roles_of(clause, MEANINGS)
         # Sizes are best integers to the solver, and a Number's value is best a bit-vector.
         sized = any(set(_SIZES) & set(MEANINGS[f.head].roles) for f in clause.forms() if f.head in MEANINGS)
         self._integer = z3.IntSort() if sized else z3.BitVecSort(64)
         self._constants = {premise.arguments[0] for premise in clause.premises if premise.head == "Known"}
+        # The element at which the two sides are compared.
+        self.goal = self.t.index_named("goal")
+        if any(form.head in CONSTRUCTORS for form in clause.forms()):
+            self.goal = Spliced((), self.goal, 0)
         self._permutations: dict[str, Permutation] = {}
 
     def begin(self, case: Case, opaque: bool) -> None:
@@ -151,7 +156,7 @@ class Reader:
         if form.head in COMPARISONS:
             return COMPARISONS[form.head](*numbers)
         # An i64 that overflows stops the engine on the right side, and fails to match on the left.
-        result = ARITHMETIC[form.head](*numbers)
+        result = (product if form.head == "*" else ARITHMETIC[form.head])(*numbers)
         if z3.is_bv(result):
             wide = [n if isinstance(n, int) else z3.SignExt(64, n) for n in numbers]
             self.t.require(ARITHMETIC[form.head](*wide) == z3.SignExt(64, result))

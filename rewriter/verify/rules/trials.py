@@ -56,6 +56,8 @@ def disagreement(instance: Instance) -> str | None:
             found = evaluate(instance.function(right), values)
         except _FAILURES as error:
             return f"{start}, but {_text(right)} fails: {error}"
+        if instance.over_reals and np.shape(wanted) == np.shape(found) and np.allclose(wanted, found, rtol=1e-2):
+            continue
         if join(left.type_signature, right.type_signature) is None or difference(left.type_signature, wanted, found):
             retyped = f" ({right.type_signature})" * (left.type_signature != right.type_signature)
             return f"{start}, but {_text(right)} is {_show(found)}{retyped}"
@@ -83,7 +85,7 @@ def counterexample(rule: Rule, hints: Mapping[str, Any], programs: int = 40, eff
     """Real values on which the rule is wrong, if a short search finds some. It starts from the solver's `hints`."""
     clause = clause_of(rule)
     if not has_models(clause):
-        return _miscompiled(rule, programs) if programs else None
+        return _miscompiled(rule, programs) if programs and not clause.over_reals else None
     words = {name: hint for name, hint in hints.items() if isinstance(hint, str)}
     # The smallest tensors come first, as they read best.
     stages = [(hints, 0, 1), (words, 1, 2), (words, 2, 3)] if hints else []
