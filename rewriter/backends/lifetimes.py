@@ -9,7 +9,10 @@ from rewriter.graph.routines import Routine, Step, reads
 
 
 def is_fresh(node: Node) -> bool:
-    return node.kind == "operation" and (node.detail.op.takes_out or node.detail.op.fresh)
+    if node.kind != "operation":
+        return False
+    op = node.detail.op
+    return bool(op.takes_out or op.fresh or (op.name == "cast" and node.inputs[0].type_ != node.outputs[0].type_))
 
 
 class Lifetimes:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rewriter.graph.contractions import made_by
-from rewriter.graph.nodes import Node, shape_of
+from rewriter.graph.nodes import Node, Value, shape_of
 from rewriter.graph.routines import Routine, Step, reads
 from rewriter.language.types import SequenceType, TensorType, Type
 
@@ -102,9 +102,17 @@ def _arithmetic(node: Node, unknown: int) -> int:
     return int(node.detail.op.arithmetic(*shapes, **dict(node.detail.attributes)))
 
 
+def _rows(value: Value, unknown: int) -> int:
+    """An unknown length that was cut into batches has fewer rows than it had."""
+    if value.node is None or made_by(value) != "reshape" or None in shape_of(value)[1:]:
+        return unknown
+    return max(1, _elements(value.node.inputs[0].type_, unknown) // max(1, _elements(value.type_, 1)))
+
+
 def _repeats(step: Step, unknown: int) -> int:
     if step.node.kind == "scan":
-        return shape_of(step.node.inputs[-1])[0] or unknown
+        rows = step.node.inputs[step.node.detail :]
+        return shape_of(rows[-1])[0] or min(_rows(value, unknown) for value in rows)
     return 1 if step.node.kind in ("cond", "defer") else _SEVERAL
 
 

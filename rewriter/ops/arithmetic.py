@@ -50,9 +50,13 @@ def _export_floored(which: int, b: OnnxBuilder, p: Symbol, q: Symbol) -> Symbol:
     return (quotient, rest)[which]
 
 
-define_elementwise(np.floor_divide, NUMBER, partial(_export_floored, 0))
+define_elementwise(np.floor_divide, NUMBER, partial(_export_floored, 0), llvm="floor_divide")
 define_elementwise(
-    np.remainder, NUMBER, partial(_export_floored, 1), lambda b, g, y, p, q: (g, -g * b.floor_divide(p, q))
+    np.remainder,
+    NUMBER,
+    partial(_export_floored, 1),
+    lambda b, g, y, p, q: (g, -g * b.floor_divide(p, q)),
+    llvm="remainder",
 )
 define_elementwise(
     np.fmod, NUMBER, lambda b, p, q: _export_truncated(b, p, q)[1], lambda b, g, y, p, q: (g, -g * b.rint((p - y) / q))

@@ -105,6 +105,27 @@ def _shift(left: bool, x: Vector, y: Vector) -> Vector:
     return y.convert("", f"u{y.dtype.itemsize}").compare("lt", bits).choose(x << y if left else x >> y, beyond)
 
 
+def _floored(p: Vector, q: Vector) -> tuple[Vector, Vector]:
+    """NumPy's `divmod` of integers. Dividing by 0, or the lowest by -1, would trap."""
+    if p.is_float:
+        raise Uncovered("floor division of floats")
+    signed = p.dtype.kind == "i"
+    traps = q.compare("eq", 0) | q.compare("eq", -1) if signed else q.compare("eq", 0)
+    divisor = traps.choose(1, q)
+    quotient = p.made(f"{'s' if signed else 'u'}div {p}, {divisor.text}")
+    rest = p - quotient * divisor
+    overshot = rest.compare("ne", 0) & (rest.compare("lt", 0) ^ q.compare("lt", 0))
+    return traps.choose(p * q, overshot.choose(quotient - 1, quotient)), overshot.choose(rest + q, rest)
+
+
+def floor_divide(p: Vector, q: Vector) -> Vector:
+    return _floored(p, q)[0]
+
+
+def remainder(p: Vector, q: Vector) -> Vector:
+    return _floored(p, q)[1]
+
+
 def _bits(x: Vector) -> Vector:
     return x.convert("bitcast", f"i{x.dtype.itemsize}")
 

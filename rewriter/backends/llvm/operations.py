@@ -271,11 +271,16 @@ class Operations:
         own, wanted = ([size for size in sizes if size != -1] for sizes in (x.sizes, shape))
         if -1 in shape:
             known, unknown = [n for n in own if isinstance(n, int)], [n for n in own if not isinstance(n, int)]
-            ratio, rest = divmod(math.prod(known), math.prod(map(int, wanted)) or 1)
+            given, taken = math.prod(known), math.prod(size for size in wanted if isinstance(size, int))
             # An unknown dimension may not grow, as buffers are sized by the largest that the inputs have.
-            if rest or 0 in wanted or (unknown and (len(unknown), ratio) != (1, 1)):
-                raise Uncovered("a reshape that changes an unknown dimension")
-            shape = [(unknown[0] if unknown else ratio) if size == -1 else size for size in shape]
+            if not taken or len(unknown) > 1 or not all(isinstance(size, int) for size in wanted):
+                raise Uncovered("a reshape of several unknown dimensions")
+            if unknown and taken % given:
+                raise Uncovered("a reshape that enlarges an unknown dimension")
+            rest: Size = unknown[0] if unknown else given // taken
+            if unknown and taken != given:
+                rest = self.function.emit(f"sdiv i64 {rest}, {taken // given}")
+            shape = [rest if size == -1 else size for size in shape]
         self.function.require(self._count(x.sizes), "eq", self._count(shape))
         if [size for size in x.sizes if size != 1] == [size for size in shape if size != 1]:
             strides = (stride for size, stride in x.axes if size != 1)
