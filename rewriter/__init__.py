@@ -1,6 +1,6 @@
 """A compiler and runtime for federated computations. The public names are those in `__all__`, and no others."""
 
-from rewriter import learning, mapreduce, nn, random
+from rewriter import debug, learning, mapreduce, nn, random
 from rewriter.api.checking import check_aggregate
 from rewriter.api.compiling import compile, consolidate_and_extract_local_processing
 from rewriter.api.computation import Computation, interpret
@@ -114,6 +114,7 @@ __all__ = [
     "cond",
     "consolidate_and_extract_local_processing",
     "dask_runtime",
+    "debug",
     "explain",
     "export_onnx",
     "federated_aggregate",

@@ -7,6 +7,7 @@ from rewriter.compiler.canonical import Canonical, canonical_form
 from rewriter.compiler.config import Config
 from rewriter.language.program import Program
 from rewriter.language.terms import Block, Call, Intrinsic, Section, Term, provides, subterms
+from rewriter.runtime import faults
 from rewriter.runtime.settings import current_settings
 from rewriter.runtime.topology import Topology
 
@@ -29,14 +30,29 @@ class Computation(Program):
         if self._executable is None:
             with locks.compiling:
                 self._executable = self._executable or runtime.Executable(self._canonical(), self._fast_math)
-        run = current_settings().deployment or runtime.Executable.run
-        return run(self._executable, args, kwargs, num_clients=num_clients)
+        settings, call = current_settings(), faults.Call(self._source(), args, kwargs, num_clients)
+        run = settings.deployment or runtime.Executable.run
+        call = faults.rereadable(call) if settings.check_finite else call
+        try:
+            result = run(self._executable, call.args, call.kwargs, num_clients=num_clients)
+        except Exception as error:
+            faults.add_line(error, call)
+            raise
+        if settings.check_finite:
+            faults.check_finite(result, call)
+        return result
+
+    def _source(self) -> Program:
+        """The program as it was written."""
+        return self
 
     def _canonical(self) -> Program:
         return Program(canonical_form(self.term, Config()).term, self.type_signature, self.name, self.parameter_name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_executable"}
+        return {name: value for name, value in vars(self).items() if name not in ("_executable", "_written")} | {
+            "lines": {}
+        }
 
     def __repr__(self) -> str:
         return f"<Computation {self.name}: {self.type_signature}>"
@@ -57,6 +73,10 @@ class CompiledComputation(Computation):
         super().__init__(canonical.term, source.type_signature, source.name, source.parameter_name)
         self.stages, self.statistics = canonical.stages, canonical.statistics
         self._fast_math = canonical.config.fast_math
+        self._written = source._source() if isinstance(source, Computation) else source
+
+    def _source(self) -> Program:
+        return getattr(self, "_written", self)
 
     def _canonical(self) -> Program:
         return self

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from rewriter.api.computation import Computation, to_computation
+from rewriter.language.lines import Lines, recording
 from rewriter.language.terms import Term
 from rewriter.language.types import FunctionType, Type, to_type
 from rewriter.tracing.frames import current_frame
@@ -41,8 +42,9 @@ class PolymorphicComputation(Polymorphic):
         num_clients = None if is_own else kwargs.pop("num_clients", None)
         argument, by_field = self.argument(args, kwargs)
         parameter, weak = (None, []) if by_field and argument is None else parameter_for(argument)
-        traced = self.at(parameter, by_field, weak)
-        computation = self._computations.get(id(traced)) or _computation(traced, self.function)
+        with recording() as lines:
+            traced = self.at(parameter, by_field, weak)
+        computation = self._computations.get(id(traced)) or _computation(traced, self.function, lines)
         if not traced.term.free:
             self._computations[id(traced)] = computation
         arguments = () if parameter is None else (argument,)
@@ -86,16 +88,17 @@ def _decorate(function: Any, types: list[Type], is_local: bool) -> Any:
         parameter = declared_parameter(function, types)
     except TypeError as error:
         raise at_caller(error) from None
-    traced = trace(function, parameter, is_local=is_local, by_field=len(types) > 1)
-    return _computation(sealed(traced) if is_local else traced, function)
+    with recording() as lines:
+        traced = trace(function, parameter, is_local=is_local, by_field=len(types) > 1)
+    return _computation(sealed(traced) if is_local else traced, function, lines)
 
 
-def _computation(traced: Typed, function: Any) -> Computation:
+def _computation(traced: Typed, function: Any, lines: Lines) -> Computation:
     assert isinstance(traced.type, FunctionType)
     computation = (_Closure if traced.term.free else Computation)(
         traced.term, traced.type, name_of(function), sole_parameter(function)
     )
-    vars(computation).update(__name__=computation.name, __doc__=function.__doc__)
+    vars(computation).update(__name__=computation.name, __doc__=function.__doc__, lines=lines)
     if traced.term.free:
         HOMES[computation] = current_frame()
     return computation

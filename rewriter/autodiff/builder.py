@@ -7,6 +7,7 @@ of the loss alive, so each size is traced back to the tensors that it came from,
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
+from rewriter.language.lines import note_derived
 from rewriter.language.terms import Literal, Operation, Term
 from rewriter.language.traversal import postorder
 from rewriter.language.types import TensorType
@@ -70,7 +71,7 @@ class TermBuilder(Builder):
         return total
 
     def _operation(self, name: str, operands: list[Symbol], attributes: dict[str, Attribute]) -> Symbol:
-        return self.symbol(Operation(name, *[x.handle for x in operands], **attributes))
+        return self.symbol(note_derived(Operation(name, *[x.handle for x in operands], **attributes)))
 
     def _literal(self, value: Array) -> Symbol:
         return self.symbol(Literal(value))

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from rewriter.autodiff.forward import Forward
 from rewriter.graph.nodes import Body, Node, Value, nodes_of
 from rewriter.graph.routines import Routine, Step, schedule
+from rewriter.language.lines import deriving
 from rewriter.language.terms import Call, Lambda, Reference, Struct, Term, call_intrinsic, field, fields, from_fields
 from rewriter.language.traversal import Recursion, postorder, trampoline
 from rewriter.language.types import StructType, TensorType
@@ -84,7 +85,9 @@ class _Reverse:
         match node.kind:
             case "operation":
                 operands, attributes = map(self.symbol, (*node.outputs, *node.inputs)), dict(node.detail.attributes)
-                return zip(node.inputs, node.detail.op.derivative(self.b, *results.values(), *operands, **attributes))
+                with deriving(node.detail, in_gradient=True):
+                    shares = node.detail.op.derivative(self.b, *results.values(), *operands, **attributes)
+                return zip(node.inputs, shares)
             case "force":
                 return list((yield self.routine(self._deferred[node.inputs[0]], results.items())).items())
             case "cond":

@@ -11,6 +11,7 @@ from rewriter.autodiff.forward import ByIndex
 from rewriter.graph.nodes import Value
 from rewriter.graph.readback import Readback
 from rewriter.graph.routines import Routine, Step, reads, schedule
+from rewriter.language.lines import deriving
 from rewriter.language.terms import Lambda, Literal, Operation, Reference, Struct, Term, call_intrinsic, field, fields
 from rewriter.language.traversal import Recursion, postorder, trampoline
 from rewriter.language.types import StructType, TensorType, Type
@@ -83,7 +84,8 @@ class _Vectoriser(Mapper):
             return list(map(self.shared, terms))
         tensors = [x for x in inputs if isinstance(x, Each)]
         if node.kind == "operation":
-            return [self.each(node.detail.op.name, tensors, dict(node.detail.attributes))]
+            with deriving(node.detail):
+                return [self.each(node.detail.op.name, tensors, dict(node.detail.attributes))]
         if not all(isinstance(x.type_, TensorType) for x in node.outputs):
             raise TypeError("rw.vmap cannot make a sequence or a function that differs between examples")
         loops = {"cond": self._cond, "scan": self._scan, "while": self._while}

@@ -62,7 +62,7 @@ def _evaluate(node: Node, constants: list[Literal | None]) -> Literal | None:
         return None
     term = operation(node, operands)
     shapes: list[Any] = [term.type_signature.shape, *(operand.value.shape for operand in operands)]
-    if any(None in shape or math.prod(shape) > MAX_FOLDED for shape in shapes):
+    if term.op.is_noticed or any(None in shape or math.prod(shape) > MAX_FOLDED for shape in shapes):
         return None
     try:
         with np.errstate(all="ignore"):

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 from rewriter.graph.nodes import Body, Node, Value, nodes_of
+from rewriter.language import lines
 from rewriter.language.terms import Call, Lambda, Literal, Reference, Struct, Term, call_intrinsic, fields, from_fields
 from rewriter.language.traversal import postorder
 from rewriter.language.types import Type
@@ -57,7 +58,8 @@ class Readback:
         term: Term
         match node.kind, *node.bodies:
             case ("operation",):
-                term = node.detail.with_children(inputs)
+                with lines.deriving(node.detail):
+                    term = lines.note_derived(node.detail.with_children(inputs))
             case ("foreign",):
                 term = call(node.detail, *inputs)
             case ("call",):

@@ -1,5 +1,6 @@
 """A term together with what Python callers need to know of it."""
 
+from rewriter.language.lines import Lines
 from rewriter.language.terms import Lambda, Section, Term
 from rewriter.language.types import FunctionType, StructType
 
@@ -8,7 +9,7 @@ class Program:
     """A function-typed term with a name. `type_signature` is the term's, with the Python containers of its structs.
 
     A term that is not a function becomes a function of no argument. `parameter_name` is the keyword by which a
-    caller may pass a sole parameter.
+    caller may pass a sole parameter. `lines` has those of its operations, if it was traced.
     """
 
     def __init__(
@@ -22,7 +23,7 @@ class Program:
         assert isinstance(self.term.type_signature, FunctionType)
         self.type_signature = type_signature or self.term.type_signature
         function = self.term.function if isinstance(self.term, Section) else self.term
-        self.name = name
+        self.name, self.lines = name, Lines()
         self.parameter_name = parameter_name or (isinstance(function, Lambda) and function.parameter_name) or "arg"
         if not self.type_signature.is_assignable_from(self.term.type_signature):
             raise TypeError(f"a term of type {self.term.type_signature} is not a {self.type_signature}")

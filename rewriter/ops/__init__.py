@@ -3,6 +3,7 @@
 from rewriter.ops import (  # noqa: F401
     arithmetic,
     conversions,
+    debugging,
     decompositions,
     einsum,
     indexing,

@@ -6,6 +6,7 @@ unless the clients' members may differ: then it is a `PerClient`.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ from rewriter.language.terms import (
 from rewriter.language.traversal import Recursion, trampoline
 from rewriter.language.types import FunctionType
 from rewriter.language.values import zeros
-from rewriter.runtime.meanings import Clients, PerClient, apply_intrinsic
+from rewriter.runtime.meanings import Clients, PerClient, Watcher, apply_intrinsic
 from rewriter.runtime.topology import Topology
 
 
@@ -53,6 +54,7 @@ def evaluate(
     num_clients: int | None = None,
     topology: Topology | None = None,
     positions: Sequence[tuple[int, int]] | None = None,
+    watcher: Watcher | None = None,
 ) -> Any:
     """The value of a closed term; if that is a function, its value at `argument`.
 
@@ -62,7 +64,7 @@ def evaluate(
         raise ValueError(f"a term with unbound references has no value: {free_names(term)}")
     root = resolve(term)[-1]
     with np.errstate(all="ignore"):
-        clients = Clients(num_clients, topology or Topology(), positions)
+        clients = Clients(num_clients, topology or Topology(), positions, watcher or Watcher())
         value = trampoline(_value(root, Frame(root.scope, None, None, {}), clients))
         return value(argument) if isinstance(term.type_signature, FunctionType) else value
 
@@ -95,20 +97,24 @@ def _value(site: Site, frame: Frame, clients: Clients) -> Recursion[Any]:
             whole = operands[0]
             value = PerClient([each[index] for each in whole.members]) if isinstance(whole, PerClient) else whole[index]
         case Operation():
-            # Memory layout changes how NumPy rounds a sum.
-            value = np.asarray(term.op.kernel(*(np.asarray(x, order="C") for x in operands), **dict(term.attributes)))
+            value = clients.watcher.run(term, operands, partial(_operate, term))
         case Call():
             value = yield _call(*operands)
     frame.values[site] = value
     return value
 
 
+def _operate(term: Operation, operands: list[Any]) -> Any:
+    # Memory layout changes how NumPy rounds a sum.
+    return np.asarray(term.op.kernel(*(np.asarray(x, order="C") for x in operands), **dict(term.attributes)))
+
+
 def _call(function: Closure | Callable[..., Any], argument: Any = None) -> Recursion[Any]:
     if not isinstance(function, Closure):
         return function(argument)
-    site, term = function.site, function.site.term
+    site, term, clients = function.site, function.site.term, function.clients
     if isinstance(term, Foreign):
-        return term.function() if argument is None else term.function(argument)
+        return clients.watcher.run(term, argument, lambda x: term.function() if x is None else term.function(x))
     if isinstance(term, Intrinsic):
-        return apply_intrinsic(term, argument, function.clients)
-    return (yield _value(site.children[0], Frame(site.opens[0], function.frame, argument, {}), function.clients))
+        return clients.watcher.run(term, argument, lambda x: apply_intrinsic(term, x, clients))
+    return (yield _value(site.children[0], Frame(site.opens[0], function.frame, argument, {}), clients))

@@ -12,7 +12,7 @@ from rewriter.runtime.arguments import at_call_site, bind, checked_count
 from rewriter.runtime.cohort import ClientArgument, check_total, split
 from rewriter.runtime.conversion import Mismatch, to_python, wrong
 from rewriter.runtime.interpreter import evaluate
-from rewriter.runtime.meanings import Clients, PerClient
+from rewriter.runtime.meanings import Clients, PerClient, Watcher
 from rewriter.runtime.topology import Topology
 
 
@@ -35,6 +35,14 @@ def interpret(
         raise at_call_site(mismatch, program) from None
 
 
+def bound_with_clients(
+    program: Program, args: Sequence[Any], kwargs: Mapping[str, Any], num_clients: int | None
+) -> tuple[Any, Clients]:
+    """The interpreter's argument, and the clients that it tells of."""
+    call = _Call(Clients(num_clients, Topology()))
+    return call.bind(program.type_signature.parameter, program.parameter_name, args, kwargs), call.clients
+
+
 class _Call:
     """Carries values between Python and the interpreter, both ways, as functions passed in or out need."""
 
@@ -43,7 +51,14 @@ class _Call:
 
     def run(self, program: Program, argument: Any) -> Any:
         number, topology, positions = self.clients.number, self.clients.topology, self.clients.positions
-        return evaluate(program.term, argument, num_clients=number, topology=topology, positions=positions)
+        watcher = Watcher()
+        try:
+            return evaluate(
+                program.term, argument, num_clients=number, topology=topology, positions=positions, watcher=watcher
+            )
+        except Exception as error:
+            watcher.name_line(error, program)
+            raise
 
     def bind(self, parameter: Type | None, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         def hook(value: Any, type_: Type, name: str) -> Any:

@@ -1,15 +1,17 @@
 """What each intrinsic does, on the interpreter's values."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from rewriter.language.intrinsics import arity
-from rewriter.language.terms import Intrinsic
+from rewriter.language.lines import describe
+from rewriter.language.program import Program
+from rewriter.language.terms import Foreign, Intrinsic, Term
 from rewriter.language.types import FunctionType, StructType, Type
 from rewriter.language.values import leafwise, zeros
 from rewriter.ops import OPS, Array
@@ -26,6 +28,32 @@ class PerClient:
     members: list[Any]
 
 
+class Watcher:
+    """Sees each operation, intrinsic and foreign function run. This one notes which was the first to fail."""
+
+    client: int | None = None
+    error: Exception | None = None
+    failed: Term | None = None
+
+    def run(self, term: Term, operands: Any, compute: Callable[[Any], Any]) -> Any:
+        try:
+            return compute(operands)
+        except Exception as error:
+            if self.error is None:
+                self.error, self.failed = error, term
+            raise
+
+    def visiting(self, members: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        for self.client, member in enumerate(members):
+            yield self.client, member
+        self.client = None
+
+    def name_line(self, error: Exception, program: Program) -> None:
+        """A foreign function's error is left alone: it is the user's own, and has a traceback."""
+        if self.failed and not isinstance(self.failed, Foreign) and [type(x) for x in error.args] == [str]:
+            error.args = (error.args[0] + describe(program.lines.get(self.failed, ())),)
+
+
 @dataclass(frozen=True)
 class Clients:
     """The clients of one run."""
@@ -33,6 +61,7 @@ class Clients:
     number: int | None
     topology: Topology
     positions: Sequence[tuple[int, int]] | None = None
+    watcher: Watcher = field(default_factory=Watcher)
 
     def members(self, value: Any) -> list[Any]:
         if isinstance(value, PerClient):
@@ -43,7 +72,7 @@ class Clients:
 
     def map(self, function: Callable[..., Any], *values: Any) -> PerClient:
         results = []
-        for client, members in enumerate(zip(*map(self.members, values))):
+        for client, members in self.watcher.visiting(zip(*map(self.members, values))):
             try:
                 results.append(function(*members))
             except Exception as error:

@@ -23,6 +23,7 @@ class Settings:
     fan_in: int = 8
     torch: bool | None = None
     device: str | None = None
+    check_finite: bool = False
     scheduler: Callable[..., Any] | None = None
     deployment: Callable[..., Any] | None = None
 
@@ -31,7 +32,7 @@ class Settings:
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < least):
                 raise ValueError(f"{name} is a whole number from {least}, not {value!r}")
-        for name in "native", "torch":
+        for name in "native", "torch", "check_finite":
             if getattr(self, name) not in (None, True, False):
                 raise ValueError(f"{name} is True, False or None, not {getattr(self, name)!r}")
 
@@ -64,6 +65,7 @@ def local_runtime(
     fan_in: int | None = None,
     torch: bool | None = None,
     device: str | None = None,
+    check_finite: bool | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Tunes the calls that this thread makes in a `with` block. What is left out stays as it is.
 
@@ -73,6 +75,7 @@ def local_runtime(
     fan_in      how many shards' results are merged at a time; by default 8
     torch       whether PyTorch's kernels run the work; by default, if that is installed and repays its cost
     device      "cuda" or "cuda:N" to run the work on a GPU; "cpu" takes the same path without one
+    check_finite  whether a NaN or an infinity in a result raises a FloatingPointError that says where it came from
 
     `threads` never changes a result. The others may change how floats round.
     """
@@ -84,7 +87,15 @@ def local_runtime(
         from rewriter.backends.torch.residents import checked_device
 
         device = str(checked_device(device))
-    return using(block_size=block_size, threads=threads, native=native, fan_in=fan_in, torch=torch, device=device)
+    return using(
+        block_size=block_size,
+        threads=threads,
+        native=native,
+        fan_in=fan_in,
+        torch=torch,
+        device=device,
+        check_finite=check_finite,
+    )
 
 
 def cores() -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.language import lines
 from rewriter.language.containers import Fields
 from rewriter.language.program import Program
 from rewriter.language.terms import Call, Lambda, Literal, Reference, Section, Struct, Term
@@ -101,17 +102,20 @@ class Polymorphic:
 
     def __init__(self, function: Callable[..., Any], is_local: bool) -> None:
         self.function, self.is_local = function, is_local
-        self._traced: dict[tuple[Any, ...], tuple[Type | None, Typed]] = {}
+        self._traced: dict[tuple[Any, ...], tuple[Type | None, Typed, lines.Lines]] = {}
 
     def at(self, parameter: Type | None, by_field: bool = False, weak: Sequence[bool] = ()) -> Typed:
         # Types that are equal may differ in their containers, and the names in scope decide those that a trace picks.
         key = (id(parameter), by_field, any(weak) and tuple(weak), names_in_scope())
         if key in self._traced:
-            return self._traced[key][1]
-        traced = trace(self.function, parameter, is_local=self.is_local, by_field=by_field, weak=weak)
-        traced = sealed(traced) if self.is_local else traced
-        if not traced.term.free:
-            self._traced[key] = parameter, traced
+            _, traced, table = self._traced[key]
+        else:
+            with lines.recording() as table:
+                traced = trace(self.function, parameter, is_local=self.is_local, by_field=by_field, weak=weak)
+            traced = sealed(traced) if self.is_local else traced
+            if not traced.term.free:
+                self._traced[key] = parameter, traced, table
+        lines.include(table)
         return traced
 
     def argument(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, bool]:

@@ -1,6 +1,5 @@
 """Puts the user's own line into the message of an error."""
 
-import linecache
 import sys
 import sysconfig
 import traceback
@@ -8,6 +7,8 @@ from collections.abc import Iterable
 from functools import cache
 from types import FrameType
 from typing import Any, TypeVar
+
+from rewriter.language.lines import Line
 
 _Error = TypeVar("_Error", bound=Exception)
 
@@ -31,9 +32,19 @@ def _library_folders() -> tuple[str, ...]:
 
 def at_line(error: _Error, file: str, line: int) -> _Error:
     if len(error.args) == 1 and isinstance(error.args[0], str) and _MARK not in error.args[0]:
-        source = linecache.getline(file, line).strip()
-        error.args = (f"{error.args[0]}{_MARK}{file}:{line}{source and ': '}{source}",)
+        error.args = (f"{error.args[0]}\n  {Line(file, line)}",)
     return error
+
+
+def callers_line() -> Line | None:
+    """The innermost line that is running of the user's own code, or else of a library's."""
+    found = None
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        if not is_ours(frame):
+            if not is_installed(frame.f_code.co_filename):
+                return Line(frame.f_code.co_filename, number)
+            found = found or Line(frame.f_code.co_filename, number)
+    return found
 
 
 def at_caller(error: _Error) -> _Error:

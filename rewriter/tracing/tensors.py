@@ -12,11 +12,13 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from rewriter.language import lines
 from rewriter.language.arrays import unmasked
 from rewriter.language.terms import Literal, Operation, Term
 from rewriter.language.types import TensorType, to_dtype
 from rewriter.ops import Attribute, Shape
 from rewriter.tracing.frames import Frame, check_open, current_frame
+from rewriter.tracing.locations import callers_line
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -329,7 +331,9 @@ class Tensor:
 
 
 def operation(name: str, /, *operands: Tensor, **attributes: Attribute) -> Tensor:
-    return Tensor(Operation(name, *[operand.term for operand in operands], **attributes))
+    term = Operation(name, *[operand.term for operand in operands], **attributes)
+    lines.note(term, callers_line)
+    return Tensor(term)
 
 
 def is_weak(value: Any) -> bool:

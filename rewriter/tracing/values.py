@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from rewriter.language import intrinsics
+from rewriter.language import intrinsics, lines
 from rewriter.language.containers import Fields, pack
 from rewriter.language.limits import MAX_TYPE_DEPTH, LimitError
 from rewriter.language.program import Program
@@ -27,6 +27,7 @@ from rewriter.language.types import (
     named_fields,
 )
 from rewriter.tracing.frames import Frame, check_open, current_frame, open_frame
+from rewriter.tracing.locations import callers_line
 from rewriter.tracing.tensors import (
     Tensor,
     TracedAttributeError,
@@ -188,7 +189,9 @@ def select(whole: Typed, index: int) -> Typed:
 def intrinsic(uri: str, *operands: Typed) -> Typed:
     types = [operand.type for operand in operands]
     result = intrinsics.result_type(uri, StructType(types) if len(types) > 1 else types[0] if types else None)
-    return Typed(call_intrinsic(uri, *[operand.term for operand in operands]), result)
+    call = call_intrinsic(uri, *[operand.term for operand in operands])
+    lines.note(call.function, callers_line)
+    return Typed(call, result)
 
 
 class Opened(NamedTuple):
@@ -250,6 +253,7 @@ def to_typed(value: Any, depth: int = 0) -> Typed:
             raise TypeError(f"{value.name} has unbound references: {free_names(value.term)}")
         if value.term.free:
             check_open(HOMES[value])
+        lines.include(value.lines)
         return Typed(value.term, value.type_signature)
     if isinstance(value, Typed):
         return value

@@ -1,11 +1,37 @@
 """Finds the client at fault when a block fails."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rewriter.backends.batches import take, to_members
+from rewriter.language.types import leaves
+from rewriter.language.values import copied
 from rewriter.ops import Array
+from rewriter.ops.debugging import silence
 from rewriter.runtime.vectorised.blocks import Block
+
+# Up to this many clients at hand may all be interpreted, to find the line of a failure.
+_FEW = 10_000
+
+
+class Culprit(NamedTuple):
+    """What is needed to run a client again: its shard and place there, and its member of each argument, by name."""
+
+    position: tuple[int, int]
+    members: dict[str, Any]
+    is_among_few: bool
+
+
+def _culprit(block: Block, lane: int) -> Culprit:
+    shard, batches = block.shard, iter(take(block.window.batches, np.array([lane])))
+    members = {}
+    for argument in shard.arguments:
+        own = [next(batches) for _ in leaves(argument.type_.member)]
+        members[argument.name] = copied(to_members(own, argument.type_.member, 1)[0])
+    is_among_few = shard.index is None and shard.count is not None and shard.count <= _FEW
+    return Culprit((shard.index or 0, block.window.start + lane), members, is_among_few)
 
 
 def blame(block: Block, error: Exception, run: Callable[[Block], object]) -> Exception:
@@ -13,7 +39,8 @@ def blame(block: Block, error: Exception, run: Callable[[Block], object]) -> Exc
 
     def failure(lanes: Array) -> Exception | None:
         try:
-            run(block._replace(lanes=lanes))
+            with silence():
+                run(block._replace(lanes=lanes))
         except Exception as error:
             return error
         return None
@@ -26,4 +53,6 @@ def blame(block: Block, error: Exception, run: Callable[[Block], object]) -> Exc
         parts = np.array_split(lanes, 2) if len(lanes) > 1 else []
     name = block.shard.name(window.start + lanes[0])
     error.add_note(f"at {name}" if len(lanes) == 1 else f"among the {len(lanes):,} clients from {name}")
+    if len(lanes) == 1:
+        vars(error)["culprit"] = _culprit(block, int(lanes[0]))
     return error
