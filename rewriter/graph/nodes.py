@@ -26,6 +26,7 @@ A sink brings the clients' values to the server:
     secure      bound, item                                 the items' exact sum
     fold        zero, item            accumulate, merge     state
     gather      item                                        the list of the clients' items
+    keep        item                                        the clients' items, stacked for a later pass
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ from typing import Any
 from rewriter.language.types import TensorType, Type, leaves
 from rewriter.ops import Array
 
-SINKS = frozenset({"reduction", "product", "secure", "fold", "gather"})
+SINKS = frozenset({"reduction", "product", "secure", "fold", "gather", "keep"})
 
 
 class Body:

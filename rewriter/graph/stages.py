@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from rewriter.graph.costs import TYPICAL_SIZE, size_in_bytes
 from rewriter.graph.federated import FederatedLowering
 from rewriter.graph.nodes import SINKS, Node, Value, nodes_of
 from rewriter.language.traversal import postorder
 from rewriter.language.types import CLIENTS, FederatedType
 
+_MUCH_SMALLER = 16
+
 
 def held_inputs(sink: Node) -> Sequence[Value]:
-    return sink.inputs[: 0 if sink.kind == "gather" else len(sink.outputs)]
+    return sink.inputs[: 0 if sink.kind in ("gather", "keep") else len(sink.outputs)]
 
 
 def item_inputs(sink: Node) -> Sequence[Value]:
@@ -38,18 +41,38 @@ def stages_of(results: Sequence[Value]) -> list[list[Node]]:
     return [stages[index] for index in range(len(stages))]
 
 
-def keep_foreign_results(graph: FederatedLowering, stages: list[list[Node]]) -> dict[Value, Node]:
-    """Adds a sink for each foreign result that a later pass needs again. Other client work is simply done again."""
-    first_made: dict[Node, int] = {}
+def keep_results(graph: FederatedLowering, stages: list[list[Node]], costly: bool) -> dict[Value, Node]:
+    """Adds a sink for each foreign result that a later pass needs again, and if asked for each that is `costly`.
+
+    Other client work is simply done again.
+    """
+    first_made: dict[Value, int] = {}
     kept: dict[Value, Node] = {}
     for index, sinks in enumerate(stages if len(stages) > 1 else ()):
         items = [value for sink in sinks for value in item_inputs(sink)]
-        for value in reach(items, graph.held | {x for node in first_made for x in node.outputs}):
-            if value.node in first_made and value not in kept:
-                type_ = FederatedType(value.type_, CLIENTS)
-                kept[value] = Node("gather", [value], [type_], first_made[value.node])
-                stages[first_made[value.node]].append(kept[value])
-        for value in reach(items, graph.held, enter_bodies=False):
-            if value.node and value.node.kind == "foreign" and graph.clients in value.binders:
-                first_made.setdefault(value.node, index)
+        stops = graph.held | set(first_made)
+        for value in reach(items, stops):
+            if value in first_made and value not in kept:
+                kind = "keep" if costly and value.is_static else "gather"
+                kept[value] = Node(kind, [value], [FederatedType(value.type_, CLIENTS)], first_made[value])
+                stages[first_made[value]].append(kept[value])
+        dear: set[Value] = set()
+        for value in reach(items, stops, enter_bodies=False):
+            if (node := value.node) and graph.clients in value.binders and value not in stops:
+                if costly and (_is_costly(node) or not dear.isdisjoint(node.inputs)):
+                    dear.add(value)
+                if node.kind == "foreign":
+                    first_made.update(dict.fromkeys(node.outputs, index))
+                elif value in dear and value.is_static:
+                    first_made[value] = index
     return kept
+
+
+def _is_costly(node: Node) -> bool:
+    """Whether it loops, multiplies matrices, or boils much down to little."""
+    if node.kind != "operation":
+        return bool(node.bodies)
+    if node.detail.op.name == "dimension":
+        return False
+    result, *operands = (size_in_bytes(value.type_, TYPICAL_SIZE) for value in (*node.outputs, *node.inputs))
+    return bool(node.detail.op.uses_blas) or max(operands) >= _MUCH_SMALLER * result

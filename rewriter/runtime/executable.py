@@ -34,6 +34,8 @@ class Executable:
     A program that takes or returns a function is interpreted. `fast_math` makes a block's sum of products one.
     """
 
+    _keeping: Plan | None = None
+
     def __init__(self, program: Program, fast_math: bool = False) -> None:
         self.program, signature = program, program.type_signature
         higher_order = any(part.has_function for part in signature.parts)
@@ -61,6 +63,14 @@ class Executable:
             return plan.server.on_device(settings.device)
         return plan.server.choose(plan.server_cost(1 << (unknown - 1).bit_length()).work, settings.wishes)
 
+    def _within_budget(self, plan: Plan, arguments: list[ClientArgument]) -> Plan:
+        """The plan that keeps what later passes need, if the clients are all here and that fits."""
+        settings, counts = current_settings(), [argument.count for argument in arguments]
+        if len(plan.passes) < 2 or not counts or None in counts or settings.scheduler or settings.device:
+            return plan
+        keeping = self._keeping = self._keeping or Plan(plan.term, plan.signature, plan.fast_math, keeps=True)
+        return keeping if 0 < keeping.kept_bytes * (counts[0] or 0) <= settings.keep_bytes else plan
+
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, num_clients: int | None = None) -> Any:
         program, plan = self.program, self._plan
         if plan is None:
@@ -68,7 +78,9 @@ class Executable:
         try:
             bound = bind(plan.signature.parameter, program.parameter_name, args, kwargs, ClientArgument.of)
             given = [] if bound is None else flatten(bound)
-            call = _Call(plan, [x for x in given if isinstance(x, ClientArgument)], checked_count(num_clients))
+            arguments = [x for x in given if isinstance(x, ClientArgument)]
+            plan = self._within_budget(plan, arguments)
+            call = _Call(plan, arguments, checked_count(num_clients))
             values = (x for x in given if not isinstance(x, ClientArgument))
             inputs = [from_members([value], type_)[0] for value, type_ in zip(values, plan.parameters)]
             unknown = [

@@ -1,6 +1,7 @@
 """Follows NaN and infinities through the interpreter, so that one which is masked on the way takes no blame."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -63,7 +64,13 @@ class Tracker(Watcher):
     def run(self, term: Term, operands: Any, compute: Callable[[Any], Any]) -> Any:
         if isinstance(term, Intrinsic) and any(word in term.uri for word in _MOVING):
             return compute(operands)
-        returned: list[Array] = []
+        # An intrinsic builds each tensor of its result from those in the same place: of its steps, or of its clients.
+        in_place: dict[int, list[Array]] = defaultdict(list)
+
+        def offer(value: Any) -> Any:
+            for place, x in enumerate(tensors_in(value)):
+                in_place[place].extend([x] if _origin_of(x) else [])
+            return value
 
         def handed_on(x: Array) -> Array:
             """A row of a marked tensor has its origin."""
@@ -71,24 +78,22 @@ class Tracker(Watcher):
             origin = _origin_of(x) or next(filter(None, map(_origin_of, whole)), None)
             return _marked(x, origin) if origin else x
 
-        def listened(function: Any) -> Any:
-            def call(*argument: Any) -> Any:
-                result = function(*self._map(handed_on, argument))
-                returned.extend(filter(_origin_of, tensors_in(result)))
-                return result
+        def listened(operand: Any) -> Any:
+            return (lambda *given: offer(operand(*self._map(handed_on, given)))) if callable(operand) else operand
 
-            return call if callable(function) else function
-
-        has_functions = isinstance(term, Intrinsic) and isinstance(operands, tuple)
-        result = compute(tuple(map(listened, operands)) if has_functions else operands)
+        is_intrinsic = isinstance(term, Intrinsic)
+        result = compute(tuple(map(listened, operands)) if is_intrinsic and type(operands) is tuple else operands)
+        items = operands[0] if type(operands) is tuple and operands else operands
+        for member in items.members if isinstance(items, PerClient) else ():
+            offer(member)
+        places = {id(x): place for place, x in enumerate(tensors_in(result))} if in_place else {}
 
         def mark(x: Array) -> Array:
-            if isinstance(term, Intrinsic) and _origin_of(x):
+            if is_intrinsic and _origin_of(x):
                 return x
-            sources = [*returned, *(tensors_in(operands))]
-            return _marked(
-                x, self._inherited(x, term, sources) or self._origin(f"{_name(term)} gives {_kind(x)}", term)
-            )
+            sources = in_place.get(places.get(id(x), -1)) or list(tensors_in(operands))
+            inherited = self._inherited(x, term, sources)
+            return _marked(x, inherited or self._origin(f"{_name(term)} gives {_kind(x)}", term))
 
         return self._map(mark, result)
 

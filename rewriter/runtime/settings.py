@@ -24,11 +24,12 @@ class Settings:
     torch: bool | None = None
     device: str | None = None
     check_finite: bool = False
+    keep_bytes: int = 256 << 20
     scheduler: Callable[..., Any] | None = None
     deployment: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
-        for name, least in ("block_size", 1), ("threads", 1), ("fan_in", 2):
+        for name, least in ("block_size", 1), ("threads", 1), ("fan_in", 2), ("keep_bytes", 0):
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < least):
                 raise ValueError(f"{name} is a whole number from {least}, not {value!r}")
@@ -66,6 +67,7 @@ def local_runtime(
     torch: bool | None = None,
     device: str | None = None,
     check_finite: bool | None = None,
+    keep_bytes: int | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Tunes the calls that this thread makes in a `with` block. What is left out stays as it is.
 
@@ -76,6 +78,7 @@ def local_runtime(
     torch       whether PyTorch's kernels run the work; by default, if that is installed and repays its cost
     device      "cuda" or "cuda:N" to run the work on a GPU; "cpu" takes the same path without one
     check_finite  whether a NaN or an infinity in a result raises a FloatingPointError that says where it came from
+    keep_bytes  how much of the clients' work a call may keep for its later exchanges; by default 256 MB
 
     `threads` never changes a result. The others may change how floats round.
     """
@@ -95,6 +98,7 @@ def local_runtime(
         torch=torch,
         device=device,
         check_finite=check_finite,
+        keep_bytes=keep_bytes,
     )
 
 

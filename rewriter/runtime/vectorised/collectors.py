@@ -24,6 +24,7 @@ from rewriter.language.traversal import Recursion, trampoline
 from rewriter.language.types import StructType, TensorType
 from rewriter.ops import OPS, Array, Op
 from rewriter.ops.einsum import contracted
+from rewriter.runtime.cohort import Columns
 from rewriter.runtime.vectorised import laws
 
 # How many clients in a row one lane of a fold takes.
@@ -253,10 +254,23 @@ class Gather(Collector):
         return [state or []]
 
 
+class Keep(Collector):
+    """Each client's tensor, in one array that a later pass reads as it does a `Stacked`."""
+
+    ordered = True
+
+    def collect(self, count: int, items: list[Batch]) -> list[Array]:
+        return [np.array(spread(items[0], count))]
+
+    def finish(self, state: list[Array] | None) -> list[Batch]:
+        return [Columns(stack := np.concatenate(state), len(stack)) if state else []]
+
+
 COLLECTORS: dict[str, type[Collector]] = {
     "reduction": Reduction,
     "product": Product,
     "secure": SecureSum,
     "fold": Fold,
     "gather": Gather,
+    "keep": Keep,
 }

@@ -15,15 +15,18 @@ from rewriter.graph.federated import FederatedLowering
 from rewriter.graph.nodes import Node, Value
 from rewriter.graph.products import sum_factors
 from rewriter.graph.routines import Routine, schedule
-from rewriter.graph.stages import held_inputs, item_inputs, keep_foreign_results, reach, stages_of
+from rewriter.graph.stages import held_inputs, item_inputs, keep_results, reach, stages_of
 from rewriter.language.terms import Term
 from rewriter.language.types import FunctionType, StructType, TensorType
 
 
 class Plan:
-    """`server` takes the call, which it hands to each pass, and then the leaves of `parameters`."""
+    """`server` takes the call, which it hands to each pass, and then the leaves of `parameters`.
 
-    def __init__(self, term: Term, signature: FunctionType, fast_math: bool = False) -> None:
+    A plan that `keeps` holds what is costly to redo for the passes after, `kept_bytes` for each client.
+    """
+
+    def __init__(self, term: Term, signature: FunctionType, fast_math: bool = False, keeps: bool = False) -> None:
         self.term, self.signature, self.fast_math = term, signature, fast_math
         graph = FederatedLowering(term, signature.parameter, signature.result)
         self.parameters = [value.type_ for value in graph.parameters]
@@ -31,7 +34,8 @@ class Plan:
         if fast_math:
             sum_factors(graph.results)
         stages = stages_of(graph.results) or [[]] * bool(graph.client_arguments)
-        kept = keep_foreign_results(graph, stages)
+        kept = keep_results(graph, stages, keeps)
+        self.kept_bytes = sum(size_in_bytes(value.type_, 0) for value, sink in kept.items() if sink.kind == "keep")
         self.passes = [Pass(self, graph, index, sinks, kept) for index, sinks in enumerate(stages)]
         # A value that each pass hands to the next keeps them in order.
         first = call = Value(StructType([]))
