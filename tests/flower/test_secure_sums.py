@@ -26,7 +26,7 @@ def outcome(call):
     try:
         return call().tolist()
     except OverflowError as error:
-        return str(error)
+        return str(error).splitlines()[0]
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,21 @@ def test_no_error_carries_data_away(tmp_path, caplog):
     assert ["86753" in record.exc_text for record in caplog.records if record.exc_info] == [True] * 4
 
 
+def test_debug_prints_do_not_run_at_a_site(capfd):
+    def slope(rows):
+        def step(n):
+            return n + rw.grad(lambda w: np.sum(rw.debug.print(rows * w, "secret")))(n)
+
+        return rw.while_loop(lambda n: n < 1, step, np.float32(0.5))
+
+    comp = rw.federated_computation(ROWS)(lambda x: rw.debug.print(rw.federated_sum(rw.federated_map(slope, x)), "sum"))
+    assert comp([[4.0, 6.0]]) == 10.5
+    assert "secret: [2. 3.]" in capfd.readouterr().out
+    with rw.flower_runtime(Federation.holding([[4.0, 6.0]])) as sites:
+        assert comp(sites.data()) == 10.5
+    assert capfd.readouterr().out == "sum: 10.5\n"
+
+
 def test_the_operator_sees_what_each_upload_is_made_of():
     patients = rw.FederatedType({name: (np.int32, [None]) for name in ("age", "dose", "ward")}, rw.CLIENTS)
 
