@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rewriter.autodiff.communication import with_federated_gradient
 from rewriter.autodiff.reverse import with_gradient
 from rewriter.language.terms import Call, Lambda, Struct, field
-from rewriter.language.types import StructType, TensorType, Type, leaves
+from rewriter.language.types import SERVER, FederatedType, StructType, TensorType, Type, leaves
 from rewriter.tracing.functions import trace
 from rewriter.tracing.mismatches import check_callable, describe
 from rewriter.tracing.signatures import name_of, signature_of
-from rewriter.tracing.values import Typed, to_python, to_typed
+from rewriter.tracing.values import Typed, select, struct_in, to_python, to_typed
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -17,6 +18,8 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
 
     That argument is a float tensor or a struct of them, and its gradient comes in the same containers. Several
     `argnums` give a tuple of gradients. With `has_aux`, `f` returns `(loss, aux)` and this gives `(gradient, aux)`.
+
+    If the argument is at the server, `f` is federated, and returns its scalar there.
     """
     differentiate = _differentiator(f, argnums, has_aux, with_value=False)
 
@@ -60,24 +63,27 @@ def _differentiator(f: Callable[..., Any], argnums: Any, has_aux: bool, with_val
         args, kwargs = bound.args, bound.kwargs
         positions = _positions(numbers, len(args))
         chosen = to_typed(tuple(args[i] for i in positions))
+        is_federated = chosen.type.has_placement
         for i, type_ in zip(positions, chosen.type.parts):
-            if not all(map(_is_float, leaves(type_))):
-                raise TypeError(f"rw.grad differentiates with respect to floats, but argument {i} is {type_}")
+            members = list(map(_at_server, leaves(type_))) if is_federated else [type_]
+            if not all(member is not None and all(map(_is_float, leaves(member))) for member in members):
+                wanted = "floats at the server" if is_federated else "floats"
+                raise TypeError(f"rw.grad differentiates with respect to {wanted}, but argument {i} is {type_}")
 
         def of_chosen(point: Any) -> Any:
             replaced = dict(zip(positions, point))
             result = f(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
-            _check_result(f, result, has_aux)
+            _check_result(f, result, has_aux, is_federated)
             return result
 
-        traced = trace(lambda point: of_chosen(point[0]), StructType([chosen.type], tuple))
+        traced = trace(lambda point: of_chosen(point[0]), StructType([chosen.type], tuple), is_local=not is_federated)
         assert isinstance(traced.term, Lambda)
-        function, result = with_gradient(traced.term), traced.type.parts[-1]
+        function = (with_federated_gradient if is_federated else with_gradient)(traced.term)
+        result = traced.type.parts[-1]
         gradients, value = field(field(function.result, 0), 0), field(function.result, 1)
-        if with_value:
-            extra = Typed(value, result)
-        else:
-            extra = Typed(field(value, 1), result.parts[1]) if has_aux else to_typed(())
+        extra = Typed(value, result)
+        if not with_value:
+            extra = select(extra, 1) if has_aux else to_typed(())
         body = Struct([gradients if several else field(gradients, 0), extra.term])
         call = Call(function.with_children([body]), Struct([chosen.term]))
         return to_python(Typed(call, StructType([chosen.type if several else chosen.type.parts[0], extra.type], tuple)))
@@ -98,11 +104,17 @@ def _is_float(type_: Type) -> bool:
     return isinstance(type_, TensorType) and type_.dtype.kind == "f"
 
 
-def _check_result(f: Any, result: Any, has_aux: bool) -> None:
-    type_ = None if result is None else to_typed(result).type
-    is_pair = isinstance(type_, StructType) and len(type_) == 2
-    loss = (type_.parts[0] if type_ and is_pair else None) if has_aux else type_
+def _at_server(type_: Type | None) -> Type | None:
+    return type_.member if isinstance(type_, FederatedType) and type_.placement is SERVER else None
+
+
+def _check_result(f: Any, result: Any, has_aux: bool, is_federated: bool) -> None:
+    typed = None if result is None else to_typed(result)
+    is_pair = typed is not None and len(struct_in(typed.type) or ()) == 2
+    first = (select(typed, 0) if typed and is_pair else None) if has_aux else typed
+    loss = first and (_at_server(first.type) if is_federated else first.type)
     if not (isinstance(loss, TensorType) and _is_float(loss) and not loss.shape):
-        wanted = "a pair of a float scalar and its aux" if has_aux else "a float scalar"
+        scalar = "a float scalar at the server" if is_federated else "a float scalar"
+        wanted = f"a pair of {scalar} and its aux" if has_aux else scalar
         advice = "; pass has_aux=True to return more beside the loss" if is_pair and not has_aux else ""
         raise TypeError(f"rw.grad needs {wanted}, but {name_of(f)} returns {describe(result)}{advice}")

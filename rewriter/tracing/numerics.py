@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 
 from rewriter.language.arrays import unmasked
+from rewriter.language.containers import pack
+from rewriter.language.types import FederatedType, StructType
+from rewriter.tracing.intrinsics import federated_map
 from rewriter.tracing.numpy_api import reductions
 from rewriter.tracing.numpy_api.registry import promote, to_axis
 from rewriter.tracing.tensors import Tensor, as_tensor, holds_tensor, operation
-from rewriter.tracing.values import map_leaves
+from rewriter.tracing.values import Value, map_leaves
 
 
 def scatter_add(x: Any, indices: Any, updates: Any, axis: int = 0) -> Any:
@@ -37,7 +40,13 @@ def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 def stop_gradient(value: Any) -> Any:
-    """The same tensor or struct of tensors, which `grad` treats as a constant."""
-    return map_leaves(
-        lambda x: Tensor(operation("stop_gradient", x).term, x.weak) if isinstance(x, Tensor) else x, value
-    )
+    """The same tensor or struct of tensors, placed or not, which `grad` treats as a constant."""
+
+    def stopped(x: Any) -> Any:
+        if isinstance(x, Value) and isinstance(x.type_signature, FederatedType):
+            return federated_map(stop_gradient, x)
+        if isinstance(x, Value) and isinstance(x.type_signature, StructType):
+            return pack(x.type_signature, map(stop_gradient, x))
+        return Tensor(operation("stop_gradient", x).term, x.weak) if isinstance(x, Tensor) else x
+
+    return map_leaves(stopped, value)
