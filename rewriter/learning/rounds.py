@@ -69,7 +69,7 @@ def type_of(tree: Any) -> Any:
 
 
 def compiled(function: Callable[..., Any], *types: Any, fast_math: bool) -> rw.Computation:
-    return rw.compile(rw.federated_computation(function, *types), rw.Config())
+    return rw.compile(rw.federated_computation(function, *types), rw.Config(fast_math=fast_math))
 
 
 class Descent:
