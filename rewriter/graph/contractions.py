@@ -1,5 +1,6 @@
 """Tells a product of two tensors, however it is spelled."""
 
+import functools
 import string
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,6 +26,7 @@ def made_by(value: Value) -> str | None:
     return value.node.detail.op.name if value.node and value.node.kind == "operation" else None
 
 
+@functools.cache
 def matmul_subscripts(p_rank: int, q_rank: int) -> str:
     stack = string.ascii_uppercase + string.ascii_lowercase[3:]
     rows, columns = "a" * (p_rank > 1), "c" * (q_rank > 1)

@@ -52,7 +52,7 @@ def _step(op: Op, attributes: tuple[Any, ...], held: int, specs: tuple[Spec, ...
 def looped(
     op: Op, batches: Sequence[Array], attributes: dict[str, Attribute], packed: Callable[[Array], Array]
 ) -> Array | None:
-    """The batched form of an operation whose formula is a `Loop`. `packed` lays an array out in C's order."""
+    """The batched form of an operation whose formula is a `Loop`. `packed` gives an aligned copy in C's order."""
     loop, lanes, dtype = op.formula, batch_size(*batches), batches[0].dtype
     shape: Any = op.infer(*(Spec(dtype, x.shape[1:]) for x in batches), **attributes).shape
     (time, examples, wide), held = shape, batches[0].shape[-1]
@@ -63,7 +63,8 @@ def looped(
     # Products are quickest where both factors run along the axis that is summed.
     constants[-1] = constants[-1].mT if loop.backwards else constants[-1]
     constants = list(map(packed, constants))
-    xs = [np.pad(x, [(0, 0), (0, 0), (0, padded - examples), (0, 0)]) if padded > examples else packed(x) for x in xs]
+    xs = [x if x[:1, :1].flags.c_contiguous else packed(x) for x in xs]
+    xs = [np.pad(x, [(0, 0), (0, 0), (0, padded - examples), (0, 0)]) if padded > examples else x for x in xs]
     widths = [wide, *(x.shape[-1] for x in xs)]
     specs = (*(Spec(dtype, (_EXAMPLES, width)) for width in widths), *(Spec(dtype, x.shape[1:]) for x in constants))
     if (kernel := _step(op, tuple(attributes.items()), held, specs)) is None:

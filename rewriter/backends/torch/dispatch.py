@@ -21,6 +21,8 @@ from rewriter.ops.formulas import Loop, listing, specs_of
 
 # On the CPU, NumPy is quicker where the largest operand has fewer elements, unless a formula would have to run.
 _LEAST_ELEMENTS = 8192
+# At plain arithmetic it is quicker for longer, if its operands lie in C's order.
+_LEAST_PLAIN_ELEMENTS, _PLAIN = 100_000, ("add", "subtract", "multiply", "divide")
 
 with warnings.catch_warnings():
     # PyTorch says once that it cannot protect an array which is read-only. We never write to one.
@@ -83,7 +85,14 @@ class Dispatcher:
             return self._islands.random_bits  # type: ignore[no-any-return]
         if self._device is None and op.name not in QUICKER_ON_CPU and not op.formula:
             return numpy_kernel(op, attributes, spare)
-        return lambda *operands: self.apply(op, operands, attributes, spare)
+        plain = numpy_kernel(op, attributes, spare) if self._device is None and op.name in _PLAIN else None
+
+        def kernel(*operands: Any) -> Any:
+            if plain and all(x.size < _LEAST_PLAIN_ELEMENTS and x.flags.c_contiguous for x in operands):
+                return plain(*operands)
+            return self.apply(op, operands, attributes, spare)
+
+        return kernel
 
     def apply(self, op: Op, operands: Sequence[Any], attributes: dict[str, Attribute], spare: int | None = None) -> Any:
         specs = specs_of(op, operands, attributes) if op.formula else ()
@@ -154,12 +163,10 @@ def _can_hold_result(op: Op, operands: Sequence[Any], spare: int) -> bool:
     if len(target) < max(map(len, operands)) or not (isinstance(target, Resident) or target.flags.writeable):
         return False
     return not op.elementwise or all(
-        x.ndim == 1 or np.broadcast_shapes(x.shape[1:], target.shape[1:]) == target.shape[1:] for x in operands
+        size in (1, own) for x in operands for size, own in zip(x.shape[:0:-1], target.shape[:0:-1])
     )
 
 
 def _packed(batch: Array) -> Array:
-    """PyTorch transposes several times as quickly as NumPy."""
-    return (
-        torch.stack([x.contiguous() for x in to_tensor(batch, None)]).numpy() if not batch.flags.c_contiguous else batch
-    )
+    """PyTorch transposes several times as quickly as NumPy, and starts its tensors where a cache line does."""
+    return to_tensor(batch, None).clone(memory_format=torch.contiguous_format).numpy()
