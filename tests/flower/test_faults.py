@@ -7,7 +7,7 @@ from flwr.common.constant import ErrorCode
 
 import rewriter as rw
 from rewriter.deployment.values import from_bytes, to_bytes
-from tests.flower.federation import Federation, total
+from tests.flower.federation import FLOATS, Federation, total
 from tests.flower.test_rounds import VECTORS, running_total, variance
 
 
@@ -145,3 +145,11 @@ def test_a_small_reply_cannot_take_much_memory():
         from_bytes(to_bytes(np.array(["x" * 1000] + [""] * 100)), rw.TensorType(np.str_, [None]), 100_000)
     with pytest.raises(ValueError, match="something else"):
         from_bytes(to_bytes(np.zeros((2**40, 0))), rw.TensorType(np.float64, [None, None]))
+
+
+def test_check_finite_sees_the_servers_results():
+    comp = rw.federated_computation(FLOATS)(lambda x: (rw.federated_map(np.exp, x), rw.federated_sum(x)))
+    with rw.flower_runtime(Federation.holding([1.0, 2.0])) as sites, rw.local_runtime(check_finite=True):
+        assert comp(sites.data())[1] == 3
+        with pytest.raises(FloatingPointError, match=r"is not finite.*data that cannot be read"):
+            comp(sites.each(np.nan))
