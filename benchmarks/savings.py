@@ -3,7 +3,7 @@
 python -m benchmarks.savings
 
 Both sides have their calls inlined, their equal work shared and their unused work dropped. An operation counts once
-in each section that holds it, however often a loop runs it. The PyTorch example is left out, as its work is foreign.
+in each section that holds it, however often a loop runs it.
 """
 
 import runpy
@@ -19,10 +19,10 @@ EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 COMPUTATIONS = {
     "analytics": lambda names: names["build_analysis"](np.array(["EWR", "JFK", "LGA"])),
-    "fedavg": lambda names: names["build_round"](),
+    "fedavg": lambda names: names["build_process"]().next._source(),
     "flights": lambda names: names["delays"],
     "kmeans": lambda names: names["cluster"],
-    "private_fedavg": lambda names: names["one_round"],
+    "private_fedavg": lambda names: names["one_round"]._source(),
 }
 
 

@@ -55,8 +55,9 @@ class Batches:
         """`state = step(state, batch, key)` for each batch of each epoch. The last may be short, but is never empty."""
         if self.epochs == 1:
             return self._epoch(step, state, data, key)
+        # Indexed and not scanned, so that work which needs no key draws none.
         keys = rw.random.split(key, self.epochs)
-        return rw.scan(lambda state, key: (self._epoch(step, state, data, key), None), state, keys)[0]
+        return rw.scan(lambda state, i: (self._epoch(step, state, data, keys[i]), None), state, range(self.epochs))[0]
 
     def _epoch(self, step: Callable[[Any, Any, Any], Any], state: Any, data: Any, key: Any) -> Any:
         size, examples = self.batch_size, size_of(data)

@@ -12,6 +12,9 @@ from rewriter.learning.clipping import Adaptive, adaptive, clip
 from rewriter.learning.sampling import Poisson, Sampling, checked
 from rewriter.learning.trees import leaves, tree_map
 
+# The accountant's series for fractional orders may not converge.
+_ORDERS = [*range(2, 64), 128, 256, 512, 1024]
+
 
 def private_mean(
     norm: float | Adaptive, noise_multiplier: float, clients_per_round: float, inner: Aggregator | None = None
@@ -89,5 +92,5 @@ def epsilon(
         size = whole("population", population)
         relation, event = dp_accounting.NeighboringRelation.REPLACE_ONE, dp_accounting.GaussianDpEvent(multiplier / 2)
         event = dp_accounting.SampledWithoutReplacementDpEvent(size, checked(sampling, size).clients, event)
-    accountant = dp_accounting.rdp.RdpAccountant(neighboring_relation=relation)
+    accountant = dp_accounting.rdp.RdpAccountant(_ORDERS, relation)
     return float(accountant.compose(event, rounds).get_epsilon(delta))

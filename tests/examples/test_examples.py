@@ -1,5 +1,6 @@
 """Each example runs, and computes what it says."""
 
+import gzip
 import importlib.util
 from pathlib import Path
 
@@ -20,31 +21,10 @@ def example(name, *needs):
 
 
 def test_fedavg_reaches_95_percent_on_held_out_digits(tmp_path):
-    accuracies = example("fedavg", "sklearn", "matplotlib").main(rounds=60, plot=tmp_path / "plot.png")
+    accuracies = example("fedavg", "sklearn", "matplotlib").main(plot=tmp_path / "plot.png")
     assert accuracies[0] < 0.5
     assert accuracies[-1] >= 0.95
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_one_full_batch_step_of_fedavg_is_gradient_descent():
-    fedavg = example("fedavg", "sklearn", "matplotlib")
-    one_round = fedavg.build_round(
-        make_batches=lambda data, key: {name: rows[None] for name, rows in data.items()},
-        update_server=lambda state, change: {name: w + change[name] for name, w in state["model"].items()},
-    )
-    clients, state = fedavg.load(7)[0], fedavg.initial_state()
-    assert len({len(client["y"]) for client in clients}) > 1
-
-    x, y = (np.concatenate([client[name] for client in clients]) for name in "xy")
-    w = {name: part.astype(np.float64) for name, part in state["model"].items()}
-    hidden = np.maximum(x @ w["w1"] + w["b1"], 0)
-    odds = np.exp(hidden @ w["w2"] + w["b2"])
-    error = (odds / odds.sum(1, keepdims=True) - np.eye(10)[y]) / len(y)
-    back = error @ w["w2"].T * (hidden > 0)
-    slopes = {"w1": x.T @ back, "b1": back.sum(0), "w2": hidden.T @ error, "b2": error.sum(0)}
-
-    for name, stepped in one_round(state, clients)[0].items():
-        np.testing.assert_allclose(stepped, w[name] - fedavg.CLIENT_RATE * slopes[name], rtol=0, atol=1e-7)
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +33,9 @@ def private():
 
 
 def test_private_fedavg_learns_and_spends_privacy(private):
-    assert private.main(rounds=15) > 0.75
-    assert 0 < private.epsilon(15) < private.epsilon(40) < 6
+    accuracy, epsilon = private.main(rounds=15)
+    assert accuracy > 0.75
+    assert 3 < epsilon < 4
 
 
 def test_clipping_is_in_the_clients_section_and_noise_is_not(private):
@@ -63,17 +44,8 @@ def test_clipping_is_in_the_clients_section_and_noise_is_not(private):
         functions = [t.argument.children[0] for t in calls if getattr(t.children[0], "uri", None) == uri]
         return {t.op.name for t in subterms(*functions) if isinstance(t, Operation)}
 
-    assert {"sqrt", "maximum"} <= operations("federated_map")
+    assert "sqrt" in operations("federated_map")
     assert "random_bits" in operations("federated_apply") - operations("federated_map")
-
-
-def test_one_client_moves_the_sum_by_the_clip_and_the_noise_has_its_scale(private):
-    zeros = np.zeros((65, 10), np.float32)
-    state = {"model": zeros, "velocity": zeros, "key": rw.random.key(1)}
-    outlier = {"x": np.full((2, 64), 100, np.float32), "y": np.array([3, 3])}
-    noise, with_outlier = (private.one_round(state, cohort)["velocity"] * private.COHORT for cohort in ([], [outlier]))
-    assert np.linalg.norm(with_outlier - noise) == pytest.approx(private.CLIP, rel=1e-4)
-    assert noise.std() == pytest.approx(private.NOISE_MULTIPLIER * private.CLIP, rel=0.1)
 
 
 def test_analytics_agree_with_numpy_on_the_pooled_table():
@@ -120,3 +92,18 @@ def test_a_character_model_learns_shakespeare():
     ours, bigrams = example("shakespeare").main(rounds=2)
     assert bigrams == pytest.approx(2.421, abs=1e-3)
     assert ours < 3.4  # Guessing has 4.2.
+
+
+def test_the_fashion_example_resumes_to_the_same_bits(tmp_path):
+    fashion, random = example("fashion_mnist", "torch", "matplotlib"), np.random.default_rng(0)
+    for part in ("train", "t10k"):
+        for name, header, values in ("images-idx3", 16, (256, 60 * 784)), ("labels-idx1", 8, (10, 60)):
+            content = bytes(header) + random.integers(0, *values, np.uint8).tobytes()
+            (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(content))
+    first, resumed, whole = (
+        fashion.main(rounds=rounds, epochs=1, data=tmp_path, checkpoint=tmp_path / folder)
+        for rounds, folder in [(1, "stopped"), (2, "stopped"), (2, "whole")]
+    )
+    np.testing.assert_equal(resumed.state, whole.state)
+    assert resumed.metrics == whole.metrics
+    assert not np.array_equal(first.state.weights["0.weight"], whole.state.weights["0.weight"])

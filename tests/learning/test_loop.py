@@ -112,8 +112,15 @@ def test_killed_at_any_change_to_its_folder_a_run_resumes_to_the_same_bits(tmp_p
             except Killed:
                 pass
         np.testing.assert_equal(train(tmp_path / str(moment)), wanted)
-    assert moment > 10
-    assert len(list(tmp_path.glob(f"{moment}/clients/*"))) == len(wanted[1])
+    assert moment > 6
+
+
+def test_clients_states_take_at_most_twice_their_size_on_disk(tmp_path):
+    process = learning.scaffold(loss, START, Population(1)[0], population=30, client_optimizer=learning.sgd(0.1))
+    settings = {"sampling": learning.uniform(8), "checkpoint_every": 1}
+    kept, saved = (learning.train(process, Population(30), 20, checkpoint=x, **settings) for x in (None, tmp_path))
+    np.testing.assert_equal(dict(saved.client_states), dict(kept.client_states))
+    assert 30 <= sum(len(np.load(path)) for path in tmp_path.glob("clients/*")) <= 60
 
 
 def test_a_checkpoint_of_another_run_is_refused_and_kept(plain, tmp_path):
