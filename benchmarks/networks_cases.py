@@ -130,7 +130,8 @@ def main(name, runner, scale="1"):
     else:
         call = torch_cuda(name) if runner == "torch_cuda" else getattr(peers, runner)(name)
     change, first = peers.seconds(call)
-    repeats = 7 if first < 1 else 3 if first < 4 else 1 if scale == "1" or "cuda" in runner else 0
+    is_timed = scale == "1" or "cuda" in runner
+    repeats = is_timed * (7 if first < 1 else 3 if first < 4 else 1)
     best = min([first, *(peers.seconds(call)[1] for _ in range(repeats))])
     norm = float(np.sqrt(sum(np.sum(np.square(part, dtype=np.float64)) for part in change)))
     print(json.dumps({**record, "wall_s": best, "first_s": first, "rss_mb": resident_mb(), "checksum": norm}))

@@ -259,6 +259,9 @@ def recurrent(cell: str, x: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any, sta
     width, count = known_size("a recurrent layer", w_hh, 1), CELLS[cell].states
     parts = [broadcast_to(cast(part, x.dtype), [x.shape[1], width]) for part in state or [0] * count]
     start: Any = np.concatenate(parts, 1)
+    if cell != "gru" and b_ih is not None and b_hh is not None:
+        # These cells only add the two, which is less work before the steps than in each.
+        b_ih, b_hh = None, cast(b_ih, x.dtype) + cast(b_hh, x.dtype)
     projected = x @ w_ih.T if b_ih is None else x @ w_ih.T + cast(b_ih, x.dtype)
     bias = broadcast_to(cast(0 if b_hh is None else b_hh, x.dtype), w_hh.shape[:1])
     rows = operation("recurrence", start, projected, w_hh, bias, cell=cell)

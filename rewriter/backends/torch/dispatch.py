@@ -169,4 +169,5 @@ def _can_hold_result(op: Op, operands: Sequence[Any], spare: int) -> bool:
 
 def _packed(batch: Array) -> Array:
     """PyTorch transposes several times as quickly as NumPy, and starts its tensors where a cache line does."""
-    return to_tensor(batch, None).clone(memory_format=torch.contiguous_format).numpy()
+    lanes = [x.clone(memory_format=torch.contiguous_format) for x in to_tensor(batch, None)]
+    return (torch.stack(lanes) if len(lanes) > 1 else lanes[0][None]).numpy()
