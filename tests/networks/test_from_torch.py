@@ -78,8 +78,9 @@ def attending(x, attention):
     return attention(x, x, x, key_padding_mask=x[..., 0] > 1.5, need_weights=True)
 
 
-def causal(x, layer):
-    return layer(x, src_mask=torch.full((4, 4), -torch.inf, dtype=x.dtype).triu(1), is_causal=True)
+def causal(x, transformer):
+    mask = torch.full((4, 4), -torch.inf, dtype=x.dtype).triu(1)
+    return transformer(x, x, src_mask=mask, src_is_causal=True, tgt_mask=mask)
 
 
 # `x` is [3,4,6].
@@ -105,6 +106,7 @@ x.add(x, alpha=2), x.long() / 2, F.celu(x, 2), x.cumsum(1), x.narrow(1, 1, 2), F
 x.new_zeros(x.shape[0], 2), torch.ones_like(x), x + torch.arange(6), torch.arange(x.shape[0]) * 2, torch.eye(2)
 x @ x.mT, torch.bmm(x.mT, x), torch.einsum("bij,bkj->bik", x, x), torch.baddbmm(x[..., :4], x, x.mT, beta=2, alpha=3)
 F.cross_entropy(x, x.argmin(1), label_smoothing=0.1, ignore_index=1), F.cross_entropy(x, x.softmax(1), reduction="none")
+F.nll_loss(x, x.argmin(1), torch.arange(4.0).double(), ignore_index=2), F.binary_cross_entropy_with_logits(x, x.sin())
 F.scaled_dot_product_attention(x, x, x.exp(), is_causal=True), F.scaled_dot_product_attention(x, x, x, x[..., :4] > 1)
 F.interpolate(x, scale_factor=2.0), F.interpolate(x[:, None], (7, 5), mode="bilinear"), F.pixel_shuffle(x[..., None], 2)
 """
@@ -148,7 +150,7 @@ MODULES = {
     "over time": (lambda: Function(lambda x, rnn: rnn(x, x[:1]), nn.RNN(6, 6)), ROWS),
     "cells": (lambda: Function(lambda x, p, q: p(q(x[:, 0])), nn.LSTMCell(2, 3), nn.GRUCell(6, 2)), ROWS),
     "attention": (lambda: Function(attending, nn.MultiheadAttention(6, 2, batch_first=True)), ROWS),
-    "encoder": (lambda: Function(causal, nn.TransformerEncoderLayer(6, 2, 5, 0.0, "gelu", batch_first=True)), ROWS),
+    "transformer": (lambda: Function(causal, nn.Transformer(6, 2, 1, 1, 5, 0.0, "gelu", batch_first=True)), ROWS),
     "assigning": (lambda: Function(assigning), ROWS),
     "no_grad": (lambda: Function(without_gradient), ROWS),
 }

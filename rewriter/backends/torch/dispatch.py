@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
+import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -34,21 +36,23 @@ class _OneThread:
     """Holds PyTorch to one thread while any run asks: its own would fight ours, and their number changes its bits."""
 
     def __init__(self) -> None:
-        self._lock, self._holders, self._before = locks.fork_safe_lock(), 0, 1
+        self._lock, self._holders, self._before = locks.fork_safe_lock(), Counter[int](), 1
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
+        """The number is each thread's own, and the last one that was set is what new threads start with."""
+        thread = threading.get_ident()
         with self._lock:
             self._before = self._before if self._holders else torch.get_num_threads()
-            self._holders += 1
+            self._holders[thread] += 1
             torch.set_num_threads(1)
         try:
             yield
         finally:
             with self._lock:
-                self._holders -= 1
-                # The number is each thread's own. Any other thread that still runs sets it again.
-                torch.set_num_threads(self._before)
+                self._holders -= Counter([thread])
+                if thread not in self._holders:
+                    torch.set_num_threads(self._before)
 
 
 _one_thread = _OneThread()

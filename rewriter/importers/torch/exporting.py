@@ -1,6 +1,7 @@
 """Has `torch.export` trace a module, at the shapes of one call."""
 
 import contextlib
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -40,14 +41,22 @@ def _recurrent_shapes(x: torch.Tensor, state: Sequence[torch.Tensor], *settings:
     return [x.new_empty(*x.shape[:2], state[0].shape[2] * (1 + bidirectional)), *map(torch.empty_like, state)]
 
 
-class _WholeRecurrences(torch.overrides.TorchFunctionMode):
-    """To find a recurrent layer's shapes, PyTorch would go through its every step, which takes seconds."""
+class _Shortcuts(torch.overrides.TorchFunctionMode):
+    """Two things in PyTorch's own layers that a trace is better without."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A transformer looks at whether its mask is the causal one, only as a hint. Any mask may be applied as it is.
+        if function is torch.Tensor.__bool__ and _is_within("_detect_is_causal_mask"):
+            return False
+        # To find a recurrent layer's shapes, PyTorch would go through its every step, which takes seconds.
         if function in _CELLS and not kwargs and isinstance(args[3], bool):
             x, state, *others = args
             return tuple(_recurrent(x, [state] if torch.is_tensor(state) else state, *others, _CELLS[function]))
         return function(*args, **kwargs or {})
+
+
+def _is_within(function: str) -> bool:
+    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
 
 
 class Skeleton(NamedTuple):
@@ -71,7 +80,7 @@ class _Caller(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> Any:
         args, kwargs = self._filled(tensors)
-        with _WholeRecurrences():
+        with _Shortcuts():
             return _plain(self.get_submodule(ROOT)(*args, **kwargs))
 
 
@@ -124,10 +133,8 @@ def export(
 def _culprit(root: torch.nn.Module, error: BaseException) -> str:
     """The innermost module that was running."""
     names = {id(module): name for name, module in root.named_modules()}
-    found, traceback = root, error.__traceback__
-    while traceback:
-        own = traceback.tb_frame.f_locals.get("self")
-        found, traceback = own if id(own) in names else found, traceback.tb_next  # type: ignore[assignment]
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    found = next((owner for owner in reversed(owners) if id(owner) in names), root)
     return described(names[id(found)], type(found).__name__)
 
 

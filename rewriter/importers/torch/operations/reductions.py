@@ -7,7 +7,7 @@ import numpy as np
 from rewriter.importers.torch.replaying import TRANSLATIONS, Step, Unsupported, translates
 from rewriter.tracing import layers
 from rewriter.tracing.numpy_api.reductions import logsumexp
-from rewriter.tracing.tensors import cast
+from rewriter.tracing.tensors import cast, operation
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -94,6 +94,23 @@ def _cross_entropy(step: Step, x: Any, labels: Any, weight: Any, reduction: int,
     return layers.cross_entropy(
         x, labels, reduction=_REDUCTIONS[reduction], ignore_index=ignored, label_smoothing=smoothing
     )
+
+
+@translates("nll_loss_nd")
+def _likelihood(step: Step, x: Any, labels: Any, weight: Any, reduction: int, ignored: int) -> Any:
+    counted = labels != ignored
+    chosen = np.where(counted, labels, 0)
+    chosen = operation("check", chosen, chosen >= 0, message="a label is not the number of a class")
+    axis = min(1, x.ndim - 1)
+    shares = np.where(counted, cast(1, x.dtype) if weight is None else weight[chosen], 0)
+    losses = np.where(counted, -np.take_along_axis(x, np.expand_dims(chosen, axis), axis).squeeze(axis), 0) * shares
+    return losses.sum() / shares.sum() if _REDUCTIONS[reduction] == "mean" else _reduced(losses, reduction)
+
+
+@translates("binary_cross_entropy_with_logits")
+def _binary_cross_entropy(step: Step, x: Any, target: Any, weight: Any, for_positives: Any, reduction: int) -> Any:
+    losses = (1 - target) * x + np.logaddexp(-x, 0) * (1 if for_positives is None else 1 + (for_positives - 1) * target)
+    return _reduced(losses if weight is None else losses * weight, reduction)
 
 
 translates("matmul mm bmm mv dot")(lambda step, p, q: p @ q)
