@@ -6,7 +6,18 @@ REWRITER_TFF_PYTHON and REWRITER_DRJAX_PYTHON name the interpreters of environme
 import importlib
 import sys
 
-NAMES = ("compiling", "running", "networks", "gradients", "learning", "savings", "lines", "tables", "dask_scaling")
+NAMES = (
+    "compiling",
+    "running",
+    "networks",
+    "algebra",
+    "gradients",
+    "learning",
+    "savings",
+    "lines",
+    "tables",
+    "dask_scaling",
+)
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):

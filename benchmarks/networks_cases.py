@@ -1,7 +1,7 @@
 """One round of one network, in a process of its own: python -m benchmarks.networks_cases ROUND RUNNER [SCALE]
 
-RUNNER is `rewriter`, `rewriter_cuda`, `torch_cuda`, or one of the peers in ../shared/peers/networks_run.py, which also
-defines every round but `lora` and `resnet`. SCALE multiplies the clients. Prints a line of JSON.
+RUNNER is `rewriter`, `rewriter_fast`, `rewriter_cuda`, `torch_cuda`, or a peer in ../shared/peers/networks_run.py.
+That also defines every round but `lora` and `resnet`. SCALE multiplies the clients. Prints a line of JSON.
 """
 
 import dataclasses
@@ -81,13 +81,13 @@ def federated_round(work, module, x, y):
     return one_round, model.weights
 
 
-def rewriter(name, record, device=None):
+def rewriter(name, record, device=None, fast_math=False):
     work = peers.WORKLOADS[name]
     module, (x, y), began = work.model(), work.data(), time.perf_counter()
     import rewriter as rw
 
     one_round, start = federated_round(work, module, x, y)
-    compiled = rw.compile(one_round)
+    compiled = rw.compile(one_round, rw.Config(fast_math=fast_math))
     record["build_s"] = time.perf_counter() - began
     data = [rw.Stacked(rw.to_device(a, device) if device else a) for a in (x, y)]
 
@@ -126,7 +126,7 @@ def main(name, runner, scale="1"):
     work, record = peers.WORKLOADS[name], {}
     peers.WORKLOADS[name] = dataclasses.replace(work, clients=work.clients * int(scale))
     if runner.startswith("rewriter"):
-        call = rewriter(name, record, "cuda" if runner.endswith("cuda") else None)
+        call = rewriter(name, record, "cuda" if runner.endswith("cuda") else None, runner.endswith("fast"))
     else:
         call = torch_cuda(name) if runner == "torch_cuda" else getattr(peers, runner)(name)
     change, first = peers.seconds(call)

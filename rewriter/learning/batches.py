@@ -16,6 +16,17 @@ def size_of(batch: Any) -> Any:
     return leaves(batch)[0].shape[0]
 
 
+def examples_in(data: Any, key: Any) -> Any:
+    """A client's number of examples. Batches are picked by position, so a longer array would lose rows unseen."""
+    size, *others = (np.asarray(x.shape[0], np.int64, like=key) for x in leaves(data))
+    pair = rw.Reference("pair", (np.int64, bool))
+    message = "a client's arrays must have one number of examples"
+    checked = rw.Operation("check", *(rw.Selection(pair, index=i) for i in (0, 1)), message=message)
+    for other in others:
+        size = rw.Lambda("pair", pair.type_signature, checked)(size, size == other)
+    return size
+
+
 def with_key(name: str, function: Any) -> Callable[[Any, Any, Any], Any]:
     """A function of weights and a batch, as one that takes a key too. It is passed on if there is a parameter `key`."""
     if not callable(function):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import rewriter as rw
-from rewriter.learning.batches import Batches, size_of, with_key
+from rewriter.learning.batches import Batches, examples_in, size_of, with_key
 from rewriter.learning.rounds import as_weights, compiled, type_of
 from rewriter.learning.trees import scaled, tree_map
 
@@ -39,7 +39,7 @@ def evaluation(
         # Only the types of this result are used, so it never runs.
         none = tree_map(lambda x: np.zeros(x.shape), totals(weights, data, key))
         sums = batches.fold(lambda sums, *given: tree_map(np.add, sums, totals(weights, *given)), none, data, key)
-        return sums, size_of(data)
+        return sums, examples_in(data, key)
 
     def means(sums: Any, examples: Any) -> Any:
         return {**tree_map(lambda total: total / examples, sums), "examples": examples}

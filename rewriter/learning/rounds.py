@@ -11,7 +11,7 @@ import numpy as np
 
 import rewriter as rw
 from rewriter.learning.aggregators import Aggregator, count, or_mean
-from rewriter.learning.batches import Batches, size_of, with_key
+from rewriter.learning.batches import Batches, examples_in, size_of, with_key
 from rewriter.learning.checks import part
 from rewriter.learning.optimizers import Optimizer
 from rewriter.learning.trees import leaves, paths, tree_map
@@ -98,7 +98,7 @@ class Descent:
 
 
 def report(change: Any, total_loss: Any, data: Any, key: Any) -> Report:
-    examples = np.asarray(size_of(data), np.int64, like=key)
+    examples = examples_in(data, key)
     return Report(change, total_loss / np.maximum(examples, 1), examples)
 
 

@@ -14,6 +14,8 @@ from rewriter.runtime.meanings import Clients, PerClient, Watcher
 
 # Intrinsics that only hand values on.
 _MOVING = ("map", "apply", "zip", "broadcast", "value_at", "eval_at", "cond", "while_loop", "reduce")
+# Operations that are not yet a use of what was given.
+_ARRANGING = ("take", "slice", "reshape", "transpose", "expand_dims", "squeeze", "ensure_shape", "cast", "check")
 
 
 class Origin(NamedTuple):
@@ -115,7 +117,8 @@ class Tracker(Watcher):
             return not fits, _kind(source) != _kind(x), origin.time
 
         origin = min(suspects, key=unlikeness)[1]
-        return origin if origin.term else origin._replace(story=f"{origin.story}, {_name(term)} uses it", term=term)
+        is_known = origin.term or _name(term).startswith(_ARRANGING)
+        return origin if is_known else origin._replace(story=f"{origin.story}, {_name(term)} uses it", term=term)
 
     def _origin(self, what: str, term: Term | None = None) -> Origin:
         if self.client is None:

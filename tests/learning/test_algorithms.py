@@ -184,3 +184,17 @@ def test_misuse_is_explained(change, message):
     given = {"loss": loss, "weights": START, "example_batch": CLIENTS[0], "client_optimizer": learning.sgd(0.1)}
     with pytest.raises((TypeError, ValueError), match=message):
         learning.fed_avg(**given | change)
+
+
+def test_a_client_whose_arrays_differ_in_length_is_refused():
+    process = learning.fed_avg(loss, START, CLIENTS[0], client_optimizer=learning.sgd(0.1), batch_size=2)
+    with pytest.raises(ValueError, match="one number of examples") as caught:
+        process.next(process.initialize(), [CLIENTS[0], {"x": CLIENTS[2]["x"], "y": CLIENTS[0]["y"]}])
+    assert caught.value.__notes__ == ["at client 1"]
+
+
+def test_nan_in_a_clients_data_is_found_in_the_loss():
+    process = learning.fed_avg(loss, START, CLIENTS[0], client_optimizer=learning.sgd(0.1), batch_size=2)
+    story = r"(?s)an argument holds NaN at client 1, matmul uses it.*return np.mean"
+    with rw.local_runtime(check_finite=True), pytest.raises(FloatingPointError, match=story):
+        process.next(process.initialize(), [CLIENTS[0], CLIENTS[2] | {"x": np.full((4, 3), np.nan)}])

@@ -1,0 +1,1 @@
+"""Benchmarks. A regular package, so that no installed one of this name hides it."""
