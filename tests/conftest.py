@@ -1,9 +1,20 @@
 """Settings and fixtures for the whole suite."""
 
+import contextlib
+import importlib
+import pkgutil
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import rewriter
+
+# Hypothesis draws on the constants of the modules that are loaded, so its draws repeat only if all are from the start.
+for module in pkgutil.walk_packages(rewriter.__path__, "rewriter.", onerror=lambda name: None):
+    with contextlib.suppress(ImportError):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)

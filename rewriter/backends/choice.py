@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from rewriter import locks
+from rewriter.backends.drawing import Drawing, draws
 from rewriter.backends.interface import Backend, Declined, Price
 from rewriter.backends.llvm.backend import Llvm
 from rewriter.backends.numpy.backend import NumPy
@@ -23,6 +24,7 @@ class Choice:
     def __init__(self, routine: Routine, summed: Sequence[bool], among: Sequence[type[Backend]] = BACKENDS) -> None:
         self.numpy = NumPy(routine, summed)
         self._all = [*(backend(routine, summed) for backend in among), self.numpy]
+        self._drawing = Drawing(routine, summed) if draws(routine) else self.numpy
         self._prices: dict[Backend, Price] = {}
         self._reasons: dict[Backend, str] = {}
         self._able: dict[Backend, bool] = {}
@@ -43,7 +45,9 @@ class Choice:
         wanted = [backend for backend in self._all if wishes.get(backend.name)]
         cheapest = sorted(self._priced(wishes), key=lambda backend: self._prices[backend].of(work))
         chosen = next(filter(self._is_able, [*wanted, *cheapest]))
-        return self._torch(None, native=False) if isinstance(chosen, Torch) and wishes.get("llvm") is False else chosen
+        if wishes.get("llvm") is False:
+            return self._torch(None, native=False) if isinstance(chosen, Torch) else chosen
+        return self._drawing if chosen is self.numpy else chosen
 
     def on_device(self, device: str) -> Backend:
         """No price decides this one: a setting has asked for it."""
@@ -64,7 +68,7 @@ class Choice:
             lines = [f"{many.name} from about {clients:,} clients; {few.name} for fewer, as it starts sooner"]
         lines += [f"{many.name} leaves to numpy {what}, and all that follows from it" for what in many.leaves]
         for other in self._all:
-            if other not in (few, many, self.numpy):
+            if other.name not in (few.name, many.name, self.numpy.name):
                 ruled_out = wishes.get(other.name) is False
                 reason = "a setting rules it out" if ruled_out else self._reasons.get(other, "it would take longer")
                 lines.append(f"not {other.name}: {reason}")

@@ -7,7 +7,7 @@ import heapq
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rewriter.compiler import prices
 from rewriter.compiler.nodes import Node, Row
@@ -73,7 +73,7 @@ class Chooser:
     def _rank(self, node: Node) -> Rank:
         own = prices.price_of(node)
         sent, time, near_time, depth, marks = 0, 0.0, own.time, -1, [node.mark]
-        inputs = (node.data,) if node.kind == "Input" else ()
+        inputs: tuple[Any, ...] = (node.data,) if node.kind == "Input" else ()
         # Other takes its operands as a struct, which must not make it differ from the same operation's own constructor.
         operands = [x.eclass for x in node.children[0].fields()] if node.kind == "Other" else node.row.operands
         for operand in operands:

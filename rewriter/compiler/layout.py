@@ -75,7 +75,7 @@ class Layout:
                 outputs[_CLIENTS, number]["up", number] = carried_by(aggregator.uploads)
             for route in SECURE_SUMS:
                 if sums := exchange.crossings[route]:
-                    outputs[_CLIENTS, number][route, number] = carried_by([node.children[0] for node in sums])
+                    outputs[_CLIENTS, number][route, number] = packed([_summed(node) for node in sums])
         last = len(plan.exchanges)
         for index, (type_, nodes) in enumerate(plan.outputs):
             home: tuple[_Venue, int] = None, last
@@ -201,6 +201,11 @@ def only_section(plan: Plan, parameter: Type | None, result: Type) -> Section:
     """The plan of local work as one section, between the members of its parameter and of its result."""
     paths = {node: plan.inputs[node.data[0]][0] for node in plan.live if node.kind == "Input"}
     return section(parameter, paths, Typed([node for _, nodes in plan.outputs for node in nodes], result))
+
+
+def _summed(secure_sum: Node) -> Typed:
+    """Its shape must be known, even where inlining has shown sizes that clash, and left the item with none."""
+    return Typed([secure_sum.children[0].children[0]], secure_sum.data[1])
 
 
 def _picked(body: Term, argument: Term) -> Term | None:

@@ -15,7 +15,7 @@ def narrowed(intrinsic: Intrinsic, fields: Fields, wanted: Sequence[Any]) -> Lam
     parameter, result = intrinsic.type_signature.parts
     argument = Reference("operands", parameter)
     operands = [Selection(argument, index=i) for i in range(3)]
-    narrow = {"cond": _cond, "while_loop": _while_loop, "scan": _scan}[intrinsic.uri]
+    narrow: Any = {"cond": _cond, "while_loop": _while_loop, "scan": _scan}[intrinsic.uri]
     values = dict(zip(fields.live, fields_of(narrow(result, fields.live, *operands))))
 
     def build(tree: Any) -> Term:

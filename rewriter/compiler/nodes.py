@@ -76,7 +76,7 @@ class Node:
         self.row, self.eclass, self.kind, self.data = row, row.eclass, row.head.kind, row.head.data
         self.children = [] if self.kind == "State" else operands
         self.binders, self.spread, self.stage, self.can_fail = _NO_BINDERS, Spread.ANYONE, 0, False
-        self.retired = row.subsumed + max([child.retired for child in self.children], default=0)
+        self.retired: int = row.subsumed + max([child.retired for child in self.children], default=0)
         for child in self.children:
             if child.binders:
                 self.binders = child.binders if self.binders <= child.binders else self.binders | child.binders

@@ -3,7 +3,8 @@
 import bisect
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -42,13 +43,12 @@ class Rule:
     @property
     def is_algebra(self) -> bool:
         """Whether it is in the rule set `algebra`, and so claims to hold only over the reals."""
-        (command,) = parse(self.text)
+        command = self._parsed()
         return bool((command.rule.ruleset if hasattr(command, "rule") else command.name) == "algebra")
 
     def command(self, ruleset: str | None = None) -> Any:
         """The rule as egglog's parser gives it, under its name, and in `ruleset` if one is given."""
-        egg = bindings()
-        (command,) = parse(self.text)
+        egg, command = bindings(), self._parsed()
         if isinstance(command, egg.RuleCommand):
             rule = command.rule
             return egg.RuleCommand(egg.Rule(rule.span, rule.head, rule.body, self.name, ruleset or rule.ruleset))
@@ -57,8 +57,19 @@ class Rule:
         return egg.RewriteCommand(ruleset or command.name, named, command.subsume)
 
     def install(self, egraph: Any, ruleset: str | None = None) -> None:
+        command = self.command(ruleset)
+        with self._located():
+            egraph.run_program(command)
+
+    def _parsed(self) -> Any:
+        with self._located():
+            (command,) = parse(self.text)
+        return command
+
+    @contextmanager
+    def _located(self) -> Iterator[None]:
         try:
-            egraph.run_program(self.command(ruleset))
+            yield
         except (bindings().EggSmolError, ValueError) as error:
             raise RuleError(f"{self.location}: {str(error).strip()}") from None
 

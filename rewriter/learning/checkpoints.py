@@ -91,7 +91,7 @@ class Checkpoints(Mapping[int, Any]):
         about = json.dumps({"settings": self._settings, "program": self._program, "metrics": history})
         rows = [(position, *place) for position, place in places.items()]
         with _replacing(self._folder / "run.npz") as file:
-            arrays = {
+            arrays: dict[str, Any] = {
                 "about": np.frombuffer(about.encode(), np.uint8),
                 "clients": np.array(rows, np.int64).reshape(-1, 3),
             }

@@ -1,5 +1,6 @@
 """Calls a canonical form on the fast path."""
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ from rewriter.runtime.vectorised.job import Job
 from rewriter.runtime.vectorised.merging import Partial
 from rewriter.runtime.vectorised.plan import Pass, Plan
 from rewriter.runtime.vectorised.reading import measure, one_shot
+from rewriter.runtime.vectorised.threads import serial_blas
 
 
 class Executable:
@@ -89,7 +91,8 @@ class Executable:
                 if None in getattr(type_, "shape", [None])
             ]
             server = self._server(plan, call.settings, int(max([1, *unknown])))
-            with np.errstate(all="ignore"), server.running():
+            blas = serial_blas() if plan.server_uses_blas else contextlib.nullcontext()
+            with np.errstate(all="ignore"), blas, server.running():
                 results = server.run(1, [[call], *inputs])
             assert results is not None
         except Mismatch as mismatch:

@@ -46,3 +46,11 @@ def test_shapes_that_a_call_reveals_reach_the_rules_in_one_compilation():
     compiled = rw.compile(rw.parse(f"(x:float32[4] -> {mean}(x))"))
     assert compiled.statistics.rule_counts["read-result"] == 1
     assert compiled.term is rw.compile(rw.parse("(x:float32[4] -> divide(sum(x,axes=(0,),keepdims=false),4.0))")).term
+
+
+def test_sizes_that_clash_in_a_secure_sums_item_fail_only_at_a_client():
+    item = "(v:int32[2] -> maximum(ensure_shape(v,shape=[?]),int32[3](1,2,3)))"
+    form = rw.compile(rw.parse(f"(x:{{int32[2]}}@CLIENTS -> federated_secure_sum(<federated_map(<{item},x>),9>))"))
+    assert form([]).tolist() == [0, 0, 0]
+    with pytest.raises(ValueError, match="broadcast"):
+        form([[1, 2]])

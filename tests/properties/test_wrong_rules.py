@@ -42,7 +42,11 @@ WRONG = {
 
 
 def changes_the_result(source, several_inputs, config):
-    compiled = rw.compile(source, config)
+    try:
+        compiled = rw.compile(source, config)
+    except ValueError:  # A wrong rule can leave no form at all, which is not the silent fault that is wanted.
+        assert config.rules
+        return False
     for inputs in several_inputs:
         try:
             expected = interpret(source, inputs)

@@ -167,6 +167,7 @@ def test_drawn_programs_repeat_whatever_the_threads(term, block_size, native, da
         with local_runtime(block_size=block_size, threads=threads, native=native):
             results.append(outcome(lambda: executable.run(args, {}, num_clients=count)))
     if isinstance(results[0], Exception):
-        assert (repr(results[0]), vars(results[0])) == (repr(results[1]), vars(results[1]))
+        first, second = ((repr(error), getattr(error, "__notes__", None)) for error in results)
+        assert first == second
     else:
         assert difference(compiled.type_signature.result, *results) is None

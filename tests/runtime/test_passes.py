@@ -162,6 +162,16 @@ def test_ragged_training_agrees_and_may_be_called_from_many_threads(back_end, sm
     assert all(library in threadpoolctl.threadpool_info() for library in before)
 
 
+def test_the_servers_bits_do_not_depend_on_the_threads_of_blas():
+    x = np.random.default_rng(0).standard_normal((301, 1777), np.float32)
+    products = rw.local_computation(lambda x: x @ x[:97].T, (x.dtype, x.shape))
+    results = []
+    for threads in 1, 2:
+        with threadpoolctl.threadpool_limits(threads), rw.local_runtime(torch=False):
+            results.append(products(x))
+    np.testing.assert_array_equal(*results)
+
+
 def test_machine_code_is_chosen_by_the_size_of_the_call_alone(monkeypatch):
     from rewriter.backends.llvm.kernel import Kernel
 

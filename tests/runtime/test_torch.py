@@ -103,6 +103,21 @@ def test_many_random_bits_as_machine_code():
     np.testing.assert_array_equal(islands.random_bits(keys, counters), OPS["random_bits"].batched(keys, counters))
 
 
+@pytest.mark.parametrize("native", [None, False])
+def test_numpy_moves_to_machine_code_for_random_bits_and_draws_the_same(monkeypatch, native):
+    from rewriter.backends import drawing
+    from rewriter.backends.llvm import islands
+
+    calls, bits = [], islands.random_bits
+    monkeypatch.setattr(drawing, "_DRAWS_TO_START", 15_000)
+    monkeypatch.setattr(islands, "random_bits", lambda *operands: calls.append(1) or bits(*operands))
+    noise = rw.local_computation(lambda key: rw.random.normal(key, 10_000), rw.random.KEY)
+    with rw.local_runtime(native=native):
+        first, _, third = (noise(rw.random.key(7)) for _ in range(3))
+    np.testing.assert_array_equal(first, third)
+    assert len(calls) == (native is None)
+
+
 class Sequences(nn.Module):
     def __init__(self):
         super().__init__()

@@ -225,8 +225,8 @@ def _totals(top: _Frame) -> dict[_Frame, Counter[str]]:
 
 
 def _arithmetic(term: terms.Operation) -> int:
-    shapes = [_sizes(each.type_signature) for each in (term, *term.children)]
-    return term.op.arithmetic(*shapes, **dict(term.attributes))
+    operands = [_sizes(each.type_signature) for each in term.children]
+    return term.op.arithmetic(_sizes(term.type_signature), *operands, **dict(term.attributes))
 
 
 def _sizes(tensor: Any) -> tuple[int, ...]:

@@ -76,8 +76,13 @@ def prove_laws(rule: Rule) -> Verdict:
 
 
 def _totals(clause: Clause) -> list[Form]:
-    matched = set(forms(clause.matched))
-    return list({form: None for form in forms(clause.conclusions) if form.head == "Total" and form not in matched})
+    """Those that the rule makes. One with the operation, dtype and zero of a matched one has that one's laws."""
+
+    def by_law(patterns: Any) -> dict[Any, Form]:
+        return {(*form.arguments[:2], form.arguments[-1]): form for form in forms(patterns) if form.head == "Total"}
+
+    matched = by_law(clause.matched)
+    return [form for law, form in by_law(clause.conclusions).items() if law not in matched]
 
 
 def _prove_counting() -> Verdict:

@@ -99,7 +99,7 @@ def _cross_entropy(step: Step, x: Any, labels: Any, weight: Any, reduction: int,
 @translates("nll_loss_nd")
 def _likelihood(step: Step, x: Any, labels: Any, weight: Any, reduction: int, ignored: int) -> Any:
     counted = labels != ignored
-    chosen = np.where(counted, labels, 0)
+    chosen: Any = np.where(counted, labels, 0)
     chosen = operation("check", chosen, chosen >= 0, message="a label is not the number of a class")
     axis = min(1, x.ndim - 1)
     shares = np.where(counted, cast(1, x.dtype) if weight is None else weight[chosen], 0)
