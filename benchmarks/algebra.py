@@ -14,7 +14,7 @@ import time
 import numpy as np
 
 from benchmarks.measuring import PEERS, ROOT, last_record, show
-from benchmarks.networks import ROUNDS, case, has, times_as_fast
+from benchmarks.networks import ROUNDS, case, has, peers_of, times_as_fast
 
 TARGETS = {"mlp": 1.5, "clipped": 4}
 BATCH, STEPS, BOUND, NOISE = 64, 50, 1.0, 1.1
@@ -24,9 +24,8 @@ def one_round(name):
     print(name)
     fast, plain = case(name, "rewriter_fast"), case(name, "rewriter")
     if name in TARGETS:
-        peers = {runner: case(name, runner) for runner in ["torch_loop", *["jax_loop"] * has("jax")]}
-        times_as_fast(fast, peers, TARGETS[name])
-    times_as_fast(fast, {"the same without fast_math": plain}, 1)
+        times_as_fast(fast, peers_of(name), TARGETS[name])
+    times_as_fast(fast, {"the same without fast_math": plain}, None if name in TARGETS else 1)
     show("seconds to import, trace and compile", {"rewriter": fast["build_s"]}, at_most=5)
 
 

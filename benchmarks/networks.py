@@ -8,6 +8,8 @@ peer where it is installed; `lora` needs transformers and peft, and `resnet` tra
 
 import importlib.util
 import math
+import os
+import shutil
 import sys
 
 from benchmarks.measuring import PEERS, ROOT, last_record, show
@@ -20,8 +22,21 @@ def has(*modules):
     return all(map(importlib.util.find_spec, modules))
 
 
-def case(*arguments):
-    return last_record([sys.executable, "-m", "benchmarks.networks_cases", *arguments], ROOT)
+def case(*arguments, prefix=()):
+    return last_record([*prefix, sys.executable, "-m", "benchmarks.networks_cases", *arguments], ROOT)
+
+
+def peers_of(name):
+    runners = ["torch_loop"]
+    if has("jax") and name in ROUNDS:
+        # All clients at once would not fit in memory for the others.
+        runners += ["jax_loop", *["jax_vmap"] * (name not in ("clipped", "cnn"))]
+    peers = {runner: case(name, runner) for runner in runners}
+    # A loop of small steps can be quicker on one core than on all.
+    if name in ("mlp", "clipped") and shutil.which("taskset"):
+        one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+        peers |= {f"{runner} on one core": case(name, runner, prefix=one_core) for runner in runners[:2]}
+    return peers
 
 
 def times_as_fast(ours, peers, target):
@@ -44,11 +59,7 @@ def one_round(name):
     if not has(*LARGE.get(name, ())):
         print(f"  not measured, for want of {' or '.join(LARGE[name])}")
         return
-    runners = ["torch_loop"]
-    if has("jax") and name in ROUNDS:
-        # All clients at once would not fit in memory for the others.
-        runners += ["jax_loop", *["jax_vmap"] * (name not in ("clipped", "cnn"))]
-    ours, peers = case(name, "rewriter"), {runner: case(name, runner) for runner in runners}
+    ours, peers = case(name, "rewriter"), peers_of(name)
     times_as_fast(ours, peers, None if name == "resnet" else 1)
     memory(ours, peers["torch_loop"])
     show("seconds to import, trace and compile", {"rewriter": ours["build_s"]}, at_most=15 if name in LARGE else 5)

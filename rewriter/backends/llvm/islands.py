@@ -27,12 +27,12 @@ _FEW_EXAMPLES, _CACHED_BYTES = 8, 4 << 20
 _RUN = 1024
 
 
-def _compiled(formula: Callable[..., Symbol], specs: Sequence[Spec]) -> Kernel | None:
+def _compiled(formula: Callable[..., Symbol], specs: Sequence[Spec], abreast: int = 1) -> Kernel | None:
     b, parameters = Expander(), [Value(TensorType(*spec)) for spec in specs]
     results = [formula(b, *map(b.symbol, parameters)).handle]
     with locks.preparing:
         try:
-            return Kernel(Routine(parameters, results, steps_to(results, parameters)), [False])
+            return Kernel(Routine(parameters, results, steps_to(results, parameters)), [False], abreast)
         except Declined:
             return None
 
@@ -83,7 +83,7 @@ def looped(
 @functools.cache
 def _drawing() -> Kernel | None:
     specs = Spec(np.dtype(np.uint32), (2,)), Spec(np.dtype(np.uint64), (_RUN,))
-    return _compiled(lambda b, key, counters: b.random_bits(key, counters), specs)
+    return _compiled(lambda b, key, counters: b.random_bits(key, counters), specs, abreast=8)
 
 
 def random_bits(keys: Array, counters: Array) -> Any:

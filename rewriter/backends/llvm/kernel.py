@@ -35,11 +35,14 @@ def _host() -> tuple[str, Processor]:
 
 
 class Kernel:
-    """A routine as machine code. It runs without Python's lock, and gives the `Total` of each `summed` result."""
+    """A routine as machine code. It runs without Python's lock, and gives the `Total` of each `summed` result.
 
-    def __init__(self, routine: Routine, summed: Sequence[bool]) -> None:
+    Where each step waits for the one before, it pays to work on several registers `abreast`.
+    """
+
+    def __init__(self, routine: Routine, summed: Sequence[bool], abreast: int = 1) -> None:
         features, processor = _host()
-        writer = Writer(routine, summed, processor)
+        writer = Writer(routine, summed, Processor(processor.vector_bytes * abreast, processor.registers // abreast))
         try:
             llvm.check_jit_execution()
         except OSError:
