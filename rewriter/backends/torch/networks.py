@@ -1,5 +1,6 @@
 """The coarse operations of neural networks, on PyTorch's kernels. Lanes join the batch, or else become groups."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rewriter.backends.torch import memory
+from rewriter.backends.torch import memory, products
 
 _aten = torch.ops.aten
 _Padding = Sequence[tuple[int, int]]
 # With this few inputs to each output, or outputs in each image, a plain product gives the weights' gradient sooner.
-_FEW_INPUTS, _FEW_POSITIONS = 32, 16
+# The library pads channels to a register's width, so few inputs cost it much only where registers are wide.
+_FEW_INPUTS, _FEW_POSITIONS = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 0, 16
+# The largest of a window no longer than this is found sooner an axis at a time.
+_SHORT_WINDOW = 3
 
 
 def _spread(*tensors: Tensor) -> list[Tensor]:
@@ -89,9 +93,16 @@ def _convolution_weight_gradient(g: Tensor, x: Tensor, w: Tensor, **how: Any) ->
         positions, offsets = "xyz"[: x.ndim - 3], "ijk"[: x.ndim - 3]
         columns = torch.einsum(f"lnc{positions}{offsets}->lc{offsets}n{positions}", windows)
         columns = columns.reshape(len(x), math.prod(w.shape[2:]), -1)
-        out = memory.empty((len(x), w.shape[1], columns.shape[1]), w)
-        return torch.bmm(g.movedim(2, -1).flatten(1, -2).mT, columns.mT, out=out).view(len(x), *w.shape[1:])
+        return products.multiplied(g.movedim(2, -1).flatten(1, -2).mT, columns.mT).view(len(x), *w.shape[1:])
     return _Convolution(x, w, True, **how).gradient(g, 1).reshape(len(x), *w.shape[1:])
+
+
+def _largest(x: Tensor, size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
+    """PyTorch's own pooling also finds where each is, and is slow on few channels."""
+    for axis, (length, step, gap) in enumerate(zip(size, stride, dilation), 3):
+        windows = x.unfold(axis, (length - 1) * gap + 1, step)[..., ::gap]
+        x = functools.reduce(torch.maximum, windows.unbind(-1)) if length > 1 else windows[..., 0].clone()
+    return x
 
 
 def _pooling(highest: bool) -> Callable[..., Any]:
@@ -99,6 +110,8 @@ def _pooling(highest: bool) -> Callable[..., Any]:
 
     def kernel(*operands: Tensor, padding: _Padding, **how: Sequence[int]) -> Any:
         *cotangent, x = _spread(*operands)
+        if highest and not cotangent and x.is_cpu and max(how["size"]) <= _SHORT_WINDOW and not any(map(any, padding)):
+            return _largest(x, **how)
         padded, even = _evenly_padded(x, padding, -math.inf if highest else 0)
         images, *g = (_channels_last(each.flatten(0, 1)) for each in (padded, *cotangent))
         size, stride, dilation = (_planar(how[name], 1) for name in ("size", "stride", "dilation"))

@@ -7,6 +7,7 @@ import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,27 @@ from rewriter.graph.contractions import matmul_subscripts
 # A tensor's axes, each by its letter, with its size and its stride.
 _Axes = dict[str, tuple[int, int]]
 _Layout = tuple[Sequence[int], Sequence[int]]
+# For a result with fewer columns, PyTorch's BLAS takes up to ten times as long as NumPy's on some processors.
+_FEW_COLUMNS = 32
+
+
+def _is_for_numpy(p: Tensor, q: Tensor) -> bool:
+    """NumPy hands BLAS only matrices that lie in rows or in columns."""
+
+    def lies_well(x: Tensor) -> bool:
+        (rows, columns), (down, across) = x.shape[-2:], x.stride()[-2:]
+        return (across == 1 and down >= columns) or (down == 1 and across >= rows)
+
+    return q.shape[-1] < _FEW_COLUMNS and p.is_cpu and p.itemsize > 2 and lies_well(p) and lies_well(q)
+
+
+def multiplied(p: Tensor, q: Tensor) -> Tensor:
+    """The product of two matrices, or of two stacks of them."""
+    out = memory.empty((*p.shape[:-1], q.shape[-1]), p)
+    if _is_for_numpy(p, q):
+        np.matmul(p.numpy(), q.numpy(), out=out.numpy())
+        return out
+    return (torch.mm if p.ndim == 2 else torch.bmm)(p, q, out=out)
 
 
 class _Matrices(NamedTuple):
@@ -92,8 +114,7 @@ def einsum(*operands: Tensor, subscripts: str) -> Tensor | None:
     if (plan := _product(subscripts, (p.shape, p.stride()), (q.shape, q.stride()))) is None:
         return torch.einsum("{},{}->{}".format(*_with_lanes(subscripts)), p, q)
     p, q = (plan.left.of(q), plan.right.of(p)) if plan.swapped else (plan.left.of(p), plan.right.of(q))
-    out = memory.empty((*p.shape[:-1], q.shape[-1]), p)
-    return (torch.mm if p.ndim == 2 else torch.bmm)(p, q, out=out).as_strided(plan.shape, plan.strides)
+    return multiplied(p, q).as_strided(plan.shape, plan.strides)
 
 
 def matmul(p: Tensor, q: Tensor) -> Tensor | None:
@@ -136,5 +157,9 @@ def update(
     if lanes > 1:
         p, q, matrix = (x.expand(lanes, -1, -1) for x in (p, q, matrix))
     target = matrix if out is not None and whole.strides else memory.empty(matrix.shape, base)
-    add = torch.baddbmm if lanes > 1 else torch.addmm
-    return add(matrix, p, q, alpha=alpha if join == "add" else -alpha, out=target).reshape(lanes, *base.shape[1:])
+    alpha = alpha if join == "add" else -alpha
+    if _is_for_numpy(p, q):
+        result = torch.add(matrix, multiplied(p, q), alpha=alpha, out=target)
+    else:
+        result = (torch.baddbmm if lanes > 1 else torch.addmm)(matrix, p, q, alpha=alpha, out=target)
+    return result.reshape(lanes, *base.shape[1:])
