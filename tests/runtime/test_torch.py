@@ -70,6 +70,19 @@ def test_each_kernel_agrees_with_its_operation(name):
     assert ran
 
 
+@pytest.mark.parametrize("name", ["standardize", "standardize_gradient"])
+@pytest.mark.parametrize("space", [(7,), (5, 6), (2, 3, 4)])
+def test_groups_whose_channels_lie_last_keep_their_digits_far_from_zero(name, space):
+    g, x = np.moveaxis(np.random.default_rng(0).standard_normal((2, 1, 3, *space, 2, 4), np.float32), (-2, -1), (3, 4))
+    operands, axes = (
+        [*[g.copy()] * name.endswith("gradient"), x + 1000, np.float32([1e-5])],
+        (2, 3, 4, 5)[: 1 + len(space)],
+    )
+    wanted = OPS[name].kernel(*(np.asarray(each[0], np.float64) for each in operands), axes=axes)
+    found = KERNELS[name](*map(torch.from_numpy, operands), axes=axes)
+    np.testing.assert_allclose(found[0], wanted, atol=1e-3)
+
+
 @pytest.mark.parametrize("name", sorted(OPS))
 @settings(max_examples=3)
 @given(data=st.data())

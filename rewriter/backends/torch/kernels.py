@@ -69,6 +69,8 @@ def _scatter(along: bool) -> _Kernel:
 
 def _relu_gradient(g: Tensor, y: Tensor, out: Tensor | None = None) -> Any:
     gradient = torch.ops.aten.threshold_backward
+    if g.ndim > 3 and g.shape == y.shape and (alike := networks.laid_like(g, y)) is not g:
+        g = out = alike
     return gradient(g, y, 0) if out is None else gradient(g, y, 0, grad_input=out)
 
 

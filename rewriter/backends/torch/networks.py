@@ -31,6 +31,12 @@ def _channels_last(images: Tensor) -> Tensor:
     return images.to(memory_format=torch.channels_last if images.ndim == 4 else torch.channels_last_3d)
 
 
+def laid_like(slopes: Tensor, x: Tensor) -> Tensor:
+    """Work on two layouts at once is several times slower, so a gradient takes on that of the forward pass."""
+    is_alike = all(size == 1 or a == b for size, a, b in zip(x.shape, slopes.stride(), x.stride()))
+    return slopes if is_alike else torch.empty_like(x).copy_(slopes)
+
+
 def _planar(numbers: Sequence[int], filler: int) -> list[int]:
     return [filler] * (len(numbers) == 1) + list(numbers)
 
@@ -140,15 +146,16 @@ def _standardize(*operands: Tensor, axes: Sequence[int]) -> Any:
         return None
     eps, wanted = epsilon.item(), [True, False, False]
     if list(axes) == list(range(axes[0], rank)):
-        shape, x = x.shape[1 + axes[0] :], x.contiguous()
-        y, *moments = torch.native_layer_norm(x, shape, None, None, eps)
-        return _aten.native_layer_norm_backward(*g, x, shape, *moments, None, None, wanted)[0] if g else y
+        # PyTorch's group norm would spare this copy, but where channels lie last it loses all digits far from zero.
+        shape, rows = x.shape[1 + axes[0] :], x.contiguous()
+        y, *moments = torch.native_layer_norm(rows, shape, None, None, eps)
+        return _aten.native_layer_norm_backward(*g, rows, shape, *moments, None, None, wanted)[0] if g else y
     if list(axes) != [0, *range(2, rank)] or rank < 2:
         return None
     *g, channels = (each.transpose(0, 1).flatten(1, 2) for each in (*g, x))
     y, *moments = torch.native_batch_norm(channels, None, None, None, None, True, 0, eps)
     if g:
-        like = torch.empty_like(y).copy_(g[0]) if g[0].stride() != y.stride() else g[0]
+        like = laid_like(g[0], y)
         y = _aten.native_batch_norm_backward(like, channels, None, None, None, *moments, True, eps, wanted)[0]
     return torch.unflatten(y, 1, (len(x), -1)).transpose(0, 1)
 
