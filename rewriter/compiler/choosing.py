@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from rewriter.compiler import prices
 from rewriter.compiler.nodes import Node, Row
 from rewriter.compiler.snapshot import EClass
+from rewriter.language.traversal import postorder
 
 
 class Rank(NamedTuple):
@@ -49,15 +50,15 @@ class Chooser:
         while open_rows or offers:
             if not open_rows:
                 rank, _, node = heapq.heappop(offers)
+                self._ranks.setdefault(node.eclass, rank)
             elif (node := self._make(open_rows.pop(), waiting)) is None:  # type: ignore[assignment]
                 continue
-            else:
-                rank = self._rank(node)
-                if rivals[node.eclass] > 1:
-                    heapq.heappush(offers, (rank, next(numbers), node))
-                    continue
+            elif rivals[node.eclass] > 1:
+                self._rank_below(node)
+                heapq.heappush(offers, (self._rank(node), next(numbers), node))
+                continue
             if node.eclass not in self.nodes:
-                self.nodes[node.eclass], self._ranks[node.eclass] = node, rank
+                self.nodes[node.eclass] = node
                 open_rows += waiting.pop(node.eclass, ())
 
     def _make(self, row: Row, waiting: dict[EClass, list[Row]]) -> Node | None:
@@ -69,6 +70,16 @@ class Chooser:
                 waiting[operand].append(row)
                 return None
         return node_of(row, self.nodes)
+
+    def _rank_below(self, node: Node) -> None:
+        """A class with no rivals is ranked only once one with rivals reads it."""
+
+        def unranked(reader: Node) -> list[Node]:
+            return [self.nodes[operand] for operand in reader.row.operands if operand not in self._ranks]
+
+        if pending := unranked(node):
+            for each in postorder(pending, unranked):
+                self._ranks[each.eclass] = self._rank(each)
 
     def _rank(self, node: Node) -> Rank:
         own = prices.price_of(node)

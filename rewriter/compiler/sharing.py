@@ -24,7 +24,9 @@ def improved(chosen: dict[EClass, Node], rows: Iterable[Row], roots: Sequence[EC
     weighty = {eclass for eclass, node in chosen.items() if _is_weighty(node)}
     options: dict[EClass, list[Row]] = defaultdict(list)
     for row in rows if weighty else ():
-        if row.eclass in chosen and not row.subsumed and all(x in chosen for x in row.operands):
+        is_open = row.eclass in chosen and not row.subsumed and all(x in chosen for x in row.operands)
+        # The half of a pair is this very class.
+        if is_open and not (row.head.kind in ("First", "Second") and chosen[row.operands[0]].kind == "Pair"):
             options[row.eclass].append(row)
     contested = {
         eclass: each
