@@ -42,7 +42,7 @@ class Chooser:
 
     def choose(self, rows: Iterable[Row]) -> None:
         """Keeps the choices made so far, and makes one for each other class that can be written."""
-        open_rows = [row for row in rows if row.eclass not in self.nodes]
+        open_rows = _without_halves([row for row in rows if row.eclass not in self.nodes])
         rivals = Counter(row.eclass for row in open_rows)
         waiting: dict[EClass, list[Row]] = defaultdict(list)
         offers: list[tuple[Rank, int, Node]] = []
@@ -107,6 +107,16 @@ class Chooser:
             inputs,
             hash(tuple(marks)),
         )
+
+
+def _without_halves(rows: list[Row]) -> list[Row]:
+    """Where a struct can only be written as a pair, selecting its half leads back to the half's own class."""
+    halves = [row for row in rows if row.head.kind in ("First", "Second")]
+    made = {row.eclass for row in rows if row.head.kind not in ("Pair", "First", "Second")}
+    pairs = {row.eclass for row in rows if row.head.kind == "Pair"} - made
+    while others := {row.eclass for row in halves if row.eclass in pairs and row.operands[0] not in pairs}:
+        pairs -= others
+    return [row for row in rows if not (row.head.kind in ("First", "Second") and row.operands[0] in pairs)]
 
 
 def needs(node: Node) -> int:

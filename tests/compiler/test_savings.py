@@ -168,3 +168,10 @@ def test_an_einsum_that_is_a_matrix_product_has_its_bits():
             types = rw.TensorType(dtype, a.shape), rw.TensorType(dtype, b.shape)
             source = rw.local_computation(lambda a, b: np.einsum("ij,jk->ik", a, b), *types)
             assert rw.interpret(source, a, b).tobytes() == rw.interpret(rw.compile(source), a, b).tobytes()
+
+
+def test_the_rules_end_on_the_broadcast_of_a_widened_constant():
+    constant = "federated_value_at_server(cast(invert(int8(3)),dtype=int32))"
+    form = rw.compile(rw.parse(f"( -> (let v={constant}, unread=federated_broadcast(v) in <v,unread>[0]))"))
+    assert form() == -4
+    assert form.statistics.iterations < 50

@@ -47,7 +47,7 @@ def draw_case(seed):
         partial(draw_round, lawful=not rounding),
         draw_round,
     ]
-    while (source := choose.pick(kinds)(choose, rounding=rounding, size=choose.pick((1, 2, 2, 3, 3, 5, 8)))).free:
+    while (source := choose.pick(kinds)(choose, rounding=rounding, size=choose.pick((1, 2, 2, 3, 3, 5, 12)))).free:
         pass
     return Case(
         source, [draw_inputs(choose, source, rounding=rounding) for _ in range(3)], draw_topology(choose), rounding
