@@ -220,6 +220,10 @@ class Source:
             elif isinstance(type_, StructType):
                 number = balanced(parts, lambda *halves: self._new_type(halves, "Product", *halves))
             elif isinstance(type_, FunctionType):
+                if isinstance(type_.parameter, StructType) and len(type_.parameter) == 2:
+                    # Rules find an aggregate's state in this pair, so it stays one even if both halves are empty.
+                    halves = tuple(map(self._type, type_.parameter))
+                    parts[0] = self._new_type(halves, "Product", *halves)
                 number = self._new_type(type_, "Function", *[self._type(StructType([])), *parts][-2:])
             else:
                 number = self._new_type(type_, "Placed" if parts else "Sequence", *parts)

@@ -209,3 +209,9 @@ def test_an_empty_placed_value_is_not_read():
     keys, limit = "federated_value_at_clients(int32[2](1))", "federated_value_at_server(1)"
     compiled = rw.compile(rw.parse(f"(s:<>@SERVER -> federated_select(<{keys},{limit},s,(x:<<>,int32> -> x[1])>))"))
     assert rw.compile(compiled).term is compiled.term
+
+
+def test_an_aggregate_of_empty_items_into_an_empty_state_still_reports():
+    functions = "(p:<<>,<>> -> p[0]),(p:<<>,<>> -> p[1]),(s:<> -> 7)"
+    source = rw.parse(f"(x:{{<>}}@CLIENTS -> federated_aggregate(<x,<>,{functions}>))")
+    assert rw.compile(source)([(), ()]) == rw.interpret(source, [(), ()]) == 7

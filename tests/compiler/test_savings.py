@@ -175,3 +175,17 @@ def test_the_rules_end_on_the_broadcast_of_a_widened_constant():
     form = rw.compile(rw.parse(f"( -> (let v={constant}, unread=federated_broadcast(v) in <v,unread>[0]))"))
     assert form() == -4
     assert form.statistics.iterations < 50
+
+
+@pytest.mark.parametrize(
+    ("placed", "crossing", "function"),
+    [
+        ("int32[2,1]@SERVER", "federated_broadcast", "federated_map"),
+        ("{int32[2,1]}@CLIENTS", "federated_sum", "federated_apply"),
+    ],
+)
+def test_the_rules_end_on_whole_slices_of_what_crosses(placed, crossing, function):
+    whole = "(v:int32[2,1] -> slice(slice(v,axis=0,start=0,stop=2,step=1),axis=1,start=0,stop=1,step=1))"
+    form = rw.compile(rw.parse(f"(x:{placed} -> {function}(<{whole},{crossing}(x)>))"))
+    assert "slice" not in str(form)
+    assert form.statistics.iterations < 50

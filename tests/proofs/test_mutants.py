@@ -29,7 +29,7 @@ def test_each_kind_of_mutation_is_made(tmp_path, capsys):
     path.write_text(RULE + "(rewrite (Second (Pair a b)) b)")
     assert {kind for rule in read_rules([path]) for kind, _ in mutation.mutants(rule)} == set(mutation.KINDS)
     assert mutation.main([str(path)]) == 0
-    assert "swap arguments | 2 | 0 | 0 | 0 | 0" in capsys.readouterr().out
+    assert "swap arguments | 2 | 0 | 0 | 0 | 0 | 0" in capsys.readouterr().out
 
 
 def test_a_prover_that_proves_anything_is_found_out(tmp_path, monkeypatch, capsys):

@@ -284,8 +284,8 @@ class _Builder:
                 state = Operation("broadcast_to", self._held_by("the root", parts[4], word(1), ()), shape=sizes)
                 for aggregator in ("aggregator 1", "aggregator 2"):
                     item = self._held_by(aggregator, parts[3], word(1), sizes)
-                    if item.type_signature != state.type_signature:
-                        raise _Miss(f"{parts[3]} is not of the state's type")
+                    if item.type_signature != state.type_signature or word(0) not in OPS:
+                        raise _Miss(f"{word(0)} does not fold {parts[3]} into the state")
                     state = Operation(word(0), state, item)
                 return state
             case "First" | "Second":

@@ -18,8 +18,9 @@ from rewriter.verify.rules.trials import counterexample
 
 KINDS = ("swap arguments", "drop a premise", "shift an index", "change a constant")
 
-# A mutant is equivalent if it is still a true rule, and vacuous if no well-typed term matches it.
-OUTCOMES = ("refuted on values", "rejected by the solver", "ill-sorted", "vacuous", "equivalent")
+# A mutant is equivalent if it is still a true rule, and vacuous if no well-typed term matches it. One that is
+# not proved has no model either: the solver reached its limit, or has no meaning for it.
+OUTCOMES = ("refuted on values", "rejected by the solver", "not proved", "ill-sorted", "vacuous", "equivalent")
 
 # A constant changes to the next in the first of these that has it.
 _FAMILIES: list[Sequence[str]] = [
@@ -30,6 +31,7 @@ _FAMILIES: list[Sequence[str]] = [
     ("reshape_like", "broadcast_like", "sum_like", "check"),
 ]
 _OPPOSITES = {"First": "Second", "Second": "First", "+": "-", "-": "+", "<": "<=", "<=": "<"}
+_ROLES = {"Tensor": ["dtype", "shape"], "Total": ["name", "dtype", "shape", "value", "value"]}
 _OTHER_KINDS = {"Integer": "Float", "Float": "Integer", "Signed": "Unsigned", "Unsigned": "Signed"}
 
 
@@ -55,12 +57,14 @@ def mutants(rule: Rule) -> list[Mutant]:
 def outcome(mutant: Rule) -> str:
     """One of `OUTCOMES`, or else what went wrong. Where the patterns are terms, the interpreter checks the solver."""
     verdict = prove_rule(mutant)
+    if verdict.status == "inexpressible":
+        return "not proved"
     if verdict.status not in ("proved", "undecided", "refused", "unknown"):
         return verdict.status
     found = counterexample(mutant, verdict.hints, programs=0, effort=1 if verdict else 10)
     if verdict:
         return f"proved, yet {found}" if found else "equivalent"
-    return OUTCOMES[0] if found else OUTCOMES[1] if verdict.status != "unknown" else verdict.status
+    return OUTCOMES[0] if found else OUTCOMES[1] if verdict.status != "unknown" else "not proved"
 
 
 def main(paths: Sequence[str]) -> int:
@@ -100,7 +104,7 @@ def _edits(pattern: Pattern, sort: str, acts: bool) -> Iterator[tuple[str, Patte
         if head in _OPPOSITES or head in _OTHER_KINDS:
             yield KINDS[2 if head in _OPPOSITES else 3], Form({**_OPPOSITES, **_OTHER_KINDS}[head], arguments)
         # Each argument changes places with the next of its kind. A name in the place of a dtype would test nothing.
-        kinds = MEANINGS[head].roles if head in MEANINGS else sorts
+        kinds = _ROLES.get(head) or (MEANINGS[head].roles if head in MEANINGS else sorts)
         for own in dict.fromkeys(filter(None, kinds)):
             for i, j in itertools.pairwise([i for i, each in enumerate(kinds) if each == own]):
                 swapped = list(arguments)
