@@ -1,6 +1,8 @@
 """Mutants of the rules, to show that the checks can fail: `python -m rewriter.verify.rules.mutation [FILE.egg ...]`."""
 
+import argparse
 import itertools
+import random
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -67,11 +69,16 @@ def outcome(mutant: Rule) -> str:
     return OUTCOMES[0] if found else OUTCOMES[1] if verdict.status != "unknown" else "not proved"
 
 
-def main(paths: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> int:
     """Prints each mutant that the checks do not reject on values, and then the counts."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", nargs="*", metavar="FILE.egg")
+    parser.add_argument("--most", type=int, default=sys.maxsize, help="try a seeded sample of so many for each rule")
+    options = parser.parse_args(arguments)
     counts: Counter[tuple[str, str]] = Counter()
-    for rule in read_rules(paths) if paths else shipped_rules():
-        for kind, mutant in mutants(rule):
+    for rule in read_rules(options.paths) if options.paths else shipped_rules():
+        every = mutants(rule)
+        for kind, mutant in random.Random(rule.name).sample(every, min(options.most, len(every))):
             found = outcome(mutant)
             counts[kind, found] += 1
             if found not in (OUTCOMES[0], "ill-sorted"):
