@@ -7,6 +7,7 @@ from benchmarks.measuring import ROOT
 PARTS = {
     "rules and schema": ["rules/*.egg"],
     "rules inside sections": ["rules/optimize/*.egg"],
+    "rules of algebra": ["rules/algebra/*.egg"],
     "compiler and forms": [
         "rewriter/compiler/*.py",
         "rewriter/api/compiling.py",
