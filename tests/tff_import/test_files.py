@@ -61,7 +61,8 @@ def test_a_round_loads_however_it_is_stored(load, how):
 
 
 @pytest.mark.parametrize(
-    "head", [b"", b"\n" * 9, b"\n(\n<x", b"\n\n\n(x:int32 -> x)", b"PK\3\4", b"\x1f\x8b junk", gzip.compress(b"{}")]
+    "head",
+    [b"", b"\n" * 9, b"\n(\n<x", b"\n\n\n(x:int32 -> x)", b"PK\3\4", b"\x1f\x8b junk", gzip.compress(b"{}", mtime=0)],
 )
 def test_other_files_do_not_look_like_tff(head):
     assert not files.looks_like_tff(head)
