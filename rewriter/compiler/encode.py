@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from rewriter.compiler.contractions import alias_of, in_one_spelling
+from rewriter.compiler.contractions import Alias, alias_of, in_one_spelling
 from rewriter.compiler.nodes import can_fail, is_total
 from rewriter.compiler.shape_facts import ShapeFacts
 from rewriter.compiler.spelling import balanced, constructor_of, filler, is_empty, path_to, spell_scalar, spell_shape
@@ -31,6 +31,15 @@ from rewriter.language.types import FederatedType, FunctionType, StructType, Ten
 _SELECTS = ("federated_select", "federated_secure_select")
 
 
+class _Spelling(NamedTuple):
+    """Of an operation on operands of some types. `shapes` are the result's and then theirs, where known."""
+
+    kind: str
+    columns: tuple[Any, ...]
+    alias: Alias | None
+    shapes: list[str | None]
+
+
 class Source:
     """The facts for some results, in which `inputs` may be free. `objects` are what stays outside, behind numbers.
 
@@ -45,6 +54,8 @@ class Source:
         self._inputs = {reference: number for number, reference in enumerate(inputs)}
         self._numbers: dict[Any, int] = {}
         self._types: dict[Any, int] = {}
+        self._spellings: dict[tuple[Any, ...], _Spelling] = {}
+        self._lowered: dict[Term, tuple[str, int]] = {}
         self._sizes: dict[tuple[int, str], None] = {}
         self._stated: set[tuple[Any, ...]] = set()
         self._nodes: dict[Any, int] = {}
@@ -96,9 +107,10 @@ class Source:
         return [self._add(self._top, "Member", (), node) if member else node for node, member in zip(nodes, placed)]
 
     def _encode(self, site: Site, owner: Scope) -> int:
-        term, add = site.term, partial(self._add, owner)
+        term = site.term
         if isinstance(term, Operation):
-            return self._operation(owner, term, list(map(self._node, site.children)))
+            return self._operation(owner, term, [self._nodes[child] for child in site.children])
+        add = partial(self._add, owner)
         if is_empty(term.type_signature):
             return add("Nothing")
         if isinstance(term.type_signature, FederatedType) and is_empty(term.type_signature.member):
@@ -142,6 +154,8 @@ class Source:
         return self._nodes[site]
 
     def _builtin(self, owner: Scope, function: Intrinsic | Foreign, argument: int) -> int:
+        if columns := self._lowered.get(function):
+            return self._add(owner, "Intrinsic", columns, argument)
         name = function.uri if isinstance(function, Intrinsic) else "foreign"
         assert isinstance(function.type_signature, FunctionType)
         parameter = function.type_signature.parameter or StructType([])
@@ -158,36 +172,43 @@ class Source:
                     fields[i] = self._add(owner, "Kept", (self.number(type_),), fields[i])
             argument = self._struct(owner, fields)
         if lowered:
-            return self._add(owner, "Intrinsic", (name, self._type(parameter)), argument)
+            columns = name, self._type(parameter)
+            if name not in _SELECTS:
+                self._lowered[function] = columns
+            return self._add(owner, "Intrinsic", columns, argument)
         if name == "scan" and not _is_vague(rows := parameter.parts[0]):
             self._state("Scans", self.number(function), cast(TensorType, next(iter(leaves(rows)))).shape[0])
         return self._add(owner, "Primitive", (name, self.number(function)), argument)
 
     def _operation(self, owner: Scope, term: Operation, operands: list[int]) -> int:
+        key = term.op.name, term.attributes, *[child.type_signature for child in term.children]
+        kind, columns, alias, shapes = self._spellings.get(key) or self._spellings.setdefault(key, self._spell(term))
+        node = self._add(owner, kind, columns, *([self._struct(owner, operands)] if kind == "Other" else operands))
+        if alias:
+            ordered = operands[::-1] if alias.reverses else operands
+            self._state(f"Source{alias.constructor}", self._lambdas[owner], node, *alias.columns, *ordered)
+        for each, shape in zip((node, *operands), shapes):
+            if shape:
+                self._sizes[each, shape] = None
+        return node
+
+    def _spell(self, term: Operation) -> _Spelling:
+        """Also states what is so of every such operation."""
         settings, result = dict[str, Any](term.attributes), term.type_signature
         types: Any = tuple([child.type_signature for child in term.children])
         kind, columns = constructor_of(term.op, settings, types, result)
         alias = alias_of(term.op.name, settings, types, result)
         if alias and alias.constructor == "Matmul":
-            node = self._add(owner, kind, ("matmul", self.number(())), self._struct(owner, operands))
+            columns = "matmul", self.number(())
         elif kind == "Other":
-            attributes = self._attributes(term.op.name, in_one_spelling(settings), result)
-            node = self._add(owner, kind, (term.op.name, attributes), self._struct(owner, operands))
-        else:
-            node = self._add(owner, kind, columns, *operands)
-        if alias:
-            ordered = operands[::-1] if alias.reverses else operands
-            self._state(f"Source{alias.constructor}", self._lambdas[owner], node, *alias.columns, *ordered)
+            columns = term.op.name, self._attributes(term.op.name, in_one_spelling(settings), result)
         if kind == "Transpose" and list(settings["axes"]) == sorted(settings["axes"]):
             self._state("SourceIdentity", *columns)
         self._can_fail |= can_fail(term.op, types)
         self.shapes.relate(types, result)
-        for each, type_ in zip((node, *operands), (result, *types)):
-            if None in type_.shape:
-                self.lacks_facts = True
-            else:
-                self._sizes[each, self.shapes.describe(type_.shape)] = None
-        return node
+        shapes = [None if None in type_.shape else self.shapes.describe(type_.shape) for type_ in (result, *types)]
+        self.lacks_facts |= None in shapes
+        return _Spelling(kind, columns, alias, shapes)
 
     def _attributes(self, name: str, settings: dict[str, Any], result: TensorType) -> int:
         number = self.number(tuple(settings.items()))
@@ -220,9 +241,9 @@ class Source:
             elif isinstance(type_, StructType):
                 number = balanced(parts, lambda *halves: self._new_type(halves, "Product", *halves))
             elif isinstance(type_, FunctionType):
-                if isinstance(type_.parameter, StructType) and len(type_.parameter) == 2:
+                if type_.parameter and is_empty(type_.parameter) and len(type_.parameter.parts) == 2:
                     # Rules find an aggregate's state in this pair, so it stays one even if both halves are empty.
-                    halves = tuple(map(self._type, type_.parameter))
+                    halves = tuple(map(self._type, type_.parameter.parts))
                     parts[0] = self._new_type(halves, "Product", *halves)
                 number = self._new_type(type_, "Function", *[self._type(StructType([])), *parts][-2:])
             else:
@@ -266,7 +287,8 @@ class Source:
             self._owners.append(owner)
             self.facts["Source" + kind].append((self._lambdas[owner], node, *columns, *operands))
             for operand in operands:
-                self._reach(owner, operand)
+                if self._owners[operand] is not owner:
+                    self._reach(owner, operand)
         return node
 
     def _reach(self, user: Scope, node: int) -> None:

@@ -3,11 +3,12 @@
 import os
 import tempfile
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from rewriter import locks
@@ -23,13 +24,17 @@ USER_GROWTH, USER_NODES, USER_ROUNDS = 4, 20_000, 500
 # Past this the algebra stops, and extraction takes what it has found.
 ALGEBRA_GROWTH, ALGEBRA_NODES = 40, 100_000
 
-_ACTIONS_PER_RULE = 16
+# egglog 13 copies the whole of a text into every expression that it parses from it, so texts are kept this short.
+_RULE_LENGTH = 1000
+
+# Counting the nodes takes as long as a small round, so it waits until the default rules have matched so often.
+_MATCHES_PER_MEASURE = 200
 
 # Calls are gated for so many rounds, once they are this deep, this many, and still multiplying.
 _GATED_ROUNDS, _GATE_DEPTH, _GATE_FRAMES = 1500, 6, 200
 
-# Popping does not free all that a program added, so an e-graph is retired after so many uses. A large one counts more.
-_USES, _NODES_PER_USE = 64, 2000
+# Popping leaves some 100 bytes a node, so an e-graph is retired after so many uses. A large one counts more.
+_USES, _NODES_PER_USE = 64, 5000
 
 
 class BudgetWarning(UserWarning):
@@ -56,7 +61,7 @@ class Engine:
         self._user_rounds = USER_ROUNDS if user_rules else 0
         self._user_budget = 0
         self._rounds = self._answers = 0
-        self._sizes: dict[str, int] = {}
+        self._frames = self._unmeasured = 0
         self._algebra_budget = self.trials = 0
 
     def snapshot(self) -> Snapshot:
@@ -68,15 +73,18 @@ class Engine:
 
     def load(self, facts: Mapping[str, list[tuple[Any, ...]]]) -> None:
         """Adds rows of integers and plain strings. Tables load twenty times faster than text."""
-        egg = bindings()
+        egg, tables = bindings(), {}
+        for relation, rows in facts.items():
+            line = "\t".join(["%s"] * len(rows[0])) + "\n"
+            tables[relation] = "".join([line % row for row in rows]).encode()
         descriptor, path = tempfile.mkstemp(prefix="rewriter-")
         try:
             with open(descriptor, "wb") as file:
-                for relation, rows in facts.items():
-                    line = "\t".join(["%s"] * len(rows[0])) + "\n"
+                # Shortest first, so that each covers the last: truncating takes as long as loading.
+                for relation in sorted(tables, key=lambda relation: len(tables[relation])):
                     file.seek(0)
-                    file.write("".join([line % row for row in rows]).encode())
-                    file.truncate()
+                    file.write(tables[relation])
+                    file.flush()
                     self._egraph.run_program(egg.Input(egg.RustSpan(__name__, 0, 0), relation, path))
         finally:
             os.unlink(path)
@@ -86,10 +94,11 @@ class Engine:
         self._answers += 1
         ruleset = f"answers{self._answers}"
         _run(self._egraph, f"(ruleset {ruleset})")
-        # Each text is short, as egglog 13 copies the whole of one into every expression that it parses from it.
-        for i in range(0, len(actions), _ACTIONS_PER_RULE):
-            some = " ".join(actions[i : i + _ACTIONS_PER_RULE])
-            _run(self._egraph, f'(rule () ({some}) :ruleset {ruleset} :name "{i}")')
+        batches: dict[int, list[str]] = defaultdict(list)
+        for end, action in zip(accumulate(map(len, actions)), actions):
+            batches[end // _RULE_LENGTH].append(action)
+        for number, batch in batches.items():
+            _run(self._egraph, f'(rule () ({" ".join(batch)}) :ruleset {ruleset} :name "{number}")')
         _run(self._egraph, f"(run {ruleset} 1)")
 
     def try_algebra(self) -> bool:
@@ -138,32 +147,37 @@ class Engine:
                 gated_rounds -= 1
                 if self._round("gated") or changed:
                     continue
-            frames = self._sizes["Enter"]
+            frames = self._frames
             if self._round("eager"):
                 depth += 1
-                gating |= depth > _GATE_DEPTH and self._sizes["Enter"] > max(_GATE_FRAMES, 1.3 * frames)
+                gating |= depth > _GATE_DEPTH and self._frames > max(_GATE_FRAMES, 1.3 * frames)
             elif not changed:
+                self._measure()
                 return
 
     def _round(self, ruleset: str) -> bool:
         """Runs a rule set once, which also gives Ctrl-C its turn. Tells whether anything changed."""
-        ran, sized = self._egraph.run_program(*_round_commands(ruleset))
-        report = ran.report
-        self._sizes = dict(sized.sizes)
+        report = self._egraph.run_program(_command(f"(run {ruleset} 1)"))[0].report
         self._rounds += not ruleset
         self.statistics.iterations += not ruleset
-        self.statistics.nodes = sum(self._sizes.values())
         for name, count in report.num_matches_per_rule.items():
             if count:
                 self.statistics.rule_counts[name] += count
-        if self.statistics.nodes > MAX_NODES:
-            raise LimitError(f"with its calls inlined, the program needs more than {MAX_NODES:,} nodes")
+                self._unmeasured += count
+        if self._unmeasured > _MATCHES_PER_MEASURE or (report.updated and ruleset):
+            self._measure()
         if self._rounds > MAX_ROUNDS:
             raise LimitError(
                 f"the program needs more than {MAX_ROUNDS:,} rounds of rules: either its calls nest too deep, or one "
                 "simplification leads to the next for too long, which Config(optimize=False) avoids"
             )
         return bool(report.updated)
+
+    def _measure(self) -> None:
+        sizes = dict(self._egraph.run_program(_command("(print-size)"))[0].sizes)
+        self.statistics.nodes, self._frames, self._unmeasured = sum(sizes.values()), sizes["Enter"], 0
+        if self.statistics.nodes > MAX_NODES:
+            raise LimitError(f"with its calls inlined, the program needs more than {MAX_NODES:,} nodes")
 
 
 @contextmanager
@@ -201,8 +215,8 @@ def _installed(config: Config) -> Any:
 
 
 @lru_cache
-def _round_commands(ruleset: str) -> list[Any]:
-    return parse(f"(run {ruleset} 1) (print-size)")
+def _command(text: str) -> Any:
+    return parse(text)[0]
 
 
 def _run(egraph: Any, text: str) -> None:

@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from rewriter.compiler.choosing import Chooser
@@ -43,7 +44,9 @@ class Extraction:
 
     def __init__(self, snapshot: Snapshot, source: Source, shunned: Container[EClass] = ()) -> None:
         self._source, self._chooser = source, Chooser()
-        rows = [row._replace(subsumed=True) if row.eclass in shunned else row for row in self._read(snapshot)]
+        rows = self._read(snapshot)
+        if shunned:
+            rows = [row._replace(subsumed=True) if row.eclass in shunned else row for row in rows]
         self._chooser.choose(rows)
         roots = [row[1] for row in sorted(snapshot.read("Result"), key=lambda row: row[0])]
         self.nodes = self._chooser.nodes
@@ -103,15 +106,14 @@ class Extraction:
 
     def _rows(self, name: str) -> Iterator[Row]:
         table, chosen = self.snapshot.tables[name], self._chooser.nodes
+        if not (rows := table.rows):
+            return
         width = len(table.input_sorts) - table.input_sorts.count("Value")
-        heads: dict[tuple[EClass, ...], Head | None] = {}
-        for row in table.rows:
+        head_of = cache(partial(self._head, name, table.input_sorts))
+        for row in rows:
             if (eclass := row.output) not in chosen:
                 inputs = row.inputs
-                columns = tuple(inputs[:width])
-                if columns not in heads:
-                    heads[columns] = self._head(name, table.input_sorts, columns)
-                if head := heads[columns]:
+                if head := head_of(*inputs[:width]):
                     yield Row(head, inputs[width:], eclass, row.subsumed)
 
     def _functions(self) -> Iterator[Row]:
@@ -132,7 +134,7 @@ class Extraction:
                 yield Row(_head("Held", (fold,), type_, "left"), [], left)
                 yield Row(_head("Held", (fold,), type_, "right"), [], right)
 
-    def _head(self, table: str, sorts: list[str], columns: tuple[EClass, ...]) -> Head | None:
+    def _head(self, table: str, sorts: list[str], *columns: EClass) -> Head | None:
         """None if a column has no form of its own, as a struct's type or an order that is not yet worked out."""
         readers: dict[str, Any] = {**self.snapshot.readers, "Type": self._leaf_types.get, "Axes": self.orders.get}
         data = [readers[sort](column) for sort, column in zip(sorts, columns)]

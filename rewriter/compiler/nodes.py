@@ -3,7 +3,7 @@
 import enum
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from rewriter.compiler.snapshot import EClass
@@ -28,8 +28,7 @@ class Spread(enum.IntEnum):
     EACH_CLIENT = 2
 
 
-@dataclass(eq=False)
-class Head:
+class Head(NamedTuple):
     """A constructor of the schema with its leading columns in `data`, or one of these:
 
     Literal (literal)   Kept (type)   Parameter (kept function)   State (fold, type)   Held (fold)
@@ -41,7 +40,6 @@ class Head:
     data: Any
     mark: int
     declared: Type | None = None
-    outcomes: dict[Any, Any] = field(default_factory=dict)
 
 
 class Row(NamedTuple):
@@ -63,6 +61,8 @@ class Outcome(NamedTuple):
     can_fail: bool
     # A hash that is the same in every process, and for every constructor that spells this operation.
     mark: int
+    # What `prices.py` has worked out, by where the operation runs.
+    prices: dict[Any, Any]
 
 
 class Node:
@@ -71,17 +71,33 @@ class Node:
     `retired` counts the last resorts on the worst chain of its operands, itself included.
     """
 
+    __slots__ = (
+        *("binders", "can_fail", "children", "data", "eclass", "kind", "outcome", "price", "retired", "row"),
+        *("spread", "stage", "type"),
+    )
+
     def __init__(self, row: Row, operands: list["Node"]) -> None:
         """Raises TypeError if no term has this form."""
         self.row, self.eclass, self.kind, self.data = row, row.eclass, row.head.kind, row.head.data
         self.children = [] if self.kind == "State" else operands
-        self.binders, self.spread, self.stage, self.can_fail = _NO_BINDERS, Spread.ANYONE, 0, False
-        self.retired: int = row.subsumed + max([child.retired for child in self.children], default=0)
+        binders, spread, stage, retired, fails = _NO_BINDERS, Spread.ANYONE, 0, 0, False
         for child in self.children:
             if child.binders:
-                self.binders = child.binders if self.binders <= child.binders else self.binders | child.binders
-            self.spread, self.stage = max(self.spread, child.spread), max(self.stage, child.stage)
-            self.can_fail |= child.can_fail
+                binders = child.binders if binders <= child.binders else binders | child.binders
+            if child.spread > spread:
+                spread = child.spread
+            if child.stage > stage:
+                stage = child.stage
+            if child.retired > retired:
+                retired = child.retired
+            fails |= child.can_fail
+        self.binders: frozenset[EClass] = binders
+        self.spread: Spread = spread
+        self.stage: int = stage
+        self.retired: int = retired + row.subsumed
+        self.can_fail: bool = fails
+        # `prices.py` fills this in when asked.
+        self.price: Any = None
         self.outcome: Outcome | None = None
         if self.kind in OPERATIONS:
             types = leaves(operands[0].type) if self.kind == "Other" else [child.type for child in operands]
@@ -173,19 +189,16 @@ def is_total(primitive: str, operands: list[Type]) -> bool:
     return primitive in ("cond", "sequence_map", "sequence_reduce", "sequence_sum", "sequence_length")
 
 
+@lru_cache(maxsize=4096)
 def _outcome(head: Head, operands: tuple[Any, ...]) -> Outcome:
-    known: Outcome | None = head.outcomes.get(operands)
-    if known is None:
-        if not all(isinstance(operand, TensorType) for operand in operands):
-            raise TypeError("an operation takes tensors")
-        name, attributes = operation_of(head.kind, head.data, operands)
-        op, clashes = OPS[name], False
-        try:
-            spec = op.infer(*(operand.spec for operand in operands), **attributes)
-        except TypeError:
-            # Inlining can show sizes that clash. That is a failure at run time, and only if this is reached.
-            spec, clashes = op.infer(*(vague(operand).spec for operand in operands), **attributes), True
-        mark = zlib.crc32(ascii((name, sorted(attributes.items()))).encode())
-        known = Outcome(op, attributes, operands, TensorType(*spec), clashes or can_fail(op, operands), mark)
-        head.outcomes[operands] = known
-    return known
+    if not all(isinstance(operand, TensorType) for operand in operands):
+        raise TypeError("an operation takes tensors")
+    name, attributes = operation_of(head.kind, head.data, operands)
+    op, clashes = OPS[name], False
+    try:
+        spec = op.infer(*(operand.spec for operand in operands), **attributes)
+    except TypeError:
+        # Inlining can show sizes that clash. That is a failure at run time, and only if this is reached.
+        spec, clashes = op.infer(*(vague(operand).spec for operand in operands), **attributes), True
+    mark = zlib.crc32(ascii((name, sorted(attributes.items()))).encode())
+    return Outcome(op, attributes, operands, TensorType(*spec), clashes or can_fail(op, operands), mark, {})

@@ -28,6 +28,13 @@ FREE = Price()
 
 
 def price_of(node: Node) -> Price:
+    price: Price | None = node.price
+    if price is None:
+        price = node.price = _price(node)
+    return price
+
+
+def _price(node: Node) -> Price:
     if node.kind == "Cross":
         # What the aggregator reports is sent once, and not by a client.
         sent = sum(map(_bytes, leaves(node.type)))
@@ -37,9 +44,9 @@ def price_of(node: Node) -> Price:
     repeats = _is_repeated(node)
     # An operand that many share stays in the cache, and a product with it is one product for them all.
     read = tuple([_is_repeated(field) or not repeats for child in node.children for field in child.fields()])
-    key = node.outcome.operands, repeats, read
-    if (price := node.row.head.outcomes.get(key)) is None:
-        price = node.row.head.outcomes[key] = Price(time=_time(node, read) / (1 if repeats else _SHARED_AMONG))
+    price: Price | None = node.outcome.prices.get((repeats, read))
+    if price is None:
+        price = node.outcome.prices[repeats, read] = Price(time=_time(node, read) / (1 if repeats else _SHARED_AMONG))
     return price
 
 

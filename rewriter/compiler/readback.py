@@ -128,8 +128,13 @@ def _unfold(tree: Tree) -> Tree:
 
 
 def _leaves(tree: Tree) -> list[Term]:
-    tree = _unfold(tree)
-    return [leaf for half in tree for leaf in _leaves(half)] if isinstance(tree, tuple) else [tree]
+    leaves: list[Term] = []
+    for part in tree if isinstance(tree, tuple) else (tree,):
+        if isinstance(part, tuple) or isinstance(part.type_signature, StructType):
+            leaves += _leaves(_unfold(part))
+        else:
+            leaves.append(part)
+    return leaves
 
 
 def _struct(fields: list[Term], names: Sequence[str | None] = ()) -> Term:

@@ -22,16 +22,15 @@ _NOTICED = 1e-6
 
 def improved(chosen: dict[EClass, Node], rows: Iterable[Row], roots: Sequence[EClass]) -> dict[EClass, Node]:
     weighty = {eclass for eclass, node in chosen.items() if _is_weighty(node)}
-    options: dict[EClass, list[Row]] = defaultdict(list)
+    others: dict[EClass, list[Row]] = defaultdict(list)
     for row in rows if weighty else ():
-        is_open = row.eclass in chosen and not row.subsumed and all(x in chosen for x in row.operands)
-        # The half of a pair is this very class.
-        if is_open and not (row.head.kind in ("First", "Second") and chosen[row.operands[0]].kind == "Pair"):
-            options[row.eclass].append(row)
+        if row.eclass in chosen and not row.subsumed and _is_another_way(row, chosen):
+            others[row.eclass].append(row)
+    options = {eclass: [chosen[eclass].row, *each] for eclass, each in others.items()}
     contested = {
         eclass: each
         for eclass, each in options.items()
-        if len(each) > 1 and (eclass in weighty or any(not weighty.isdisjoint(row.operands) for row in each))
+        if eclass in weighty or any(not weighty.isdisjoint(row.operands) for row in each)
     }
     if not contested:
         return chosen
@@ -39,6 +38,17 @@ def improved(chosen: dict[EClass, Node], rows: Iterable[Row], roots: Sequence[EC
     while search.improve(contested):
         pass
     return search.rebuilt()
+
+
+def _is_another_way(row: Row, chosen: dict[EClass, Node]) -> bool:
+    """Whether the row can be written, and is not just what its class has already."""
+    now = chosen[row.eclass]
+    if row is now.row or not all(operand in chosen for operand in row.operands):
+        return False
+    if row.head.kind in ("First", "Second"):
+        return chosen[row.operands[0]].kind != "Pair"
+    is_product = now.kind == "Matmul" and row.head.kind == "Other" and row.head.data[0] == "matmul"
+    return not (is_product and chosen[row.operands[0]].children == now.children)
 
 
 def _is_weighty(node: Node) -> bool:

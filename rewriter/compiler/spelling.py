@@ -91,6 +91,8 @@ def spell_columns(columns: Sequence[int | str]) -> str:
 
 def balanced(items: Sequence[_Tree], pair: Callable[[_Tree, _Tree], _Tree]) -> _Tree:
     """Joins one or more items into a balanced tree of pairs."""
+    if len(items) == 2:
+        return pair(items[0], items[1])
     half = len(items) // 2
     return pair(balanced(items[:half], pair), balanced(items[half:], pair)) if half else items[0]
 

@@ -69,15 +69,16 @@ def resolve(root: Term, limit: int = MAX_TERMS, is_opaque: Callable[[Term], bool
         children: list[Site] = []
         opens: list[Scope] = []
         names: list[str | None] = []
+        bindings = term.locals if isinstance(term, Block) else ()
         if isinstance(term, Lambda):
             names.append(term.parameter_name)
             opens.append(Scope(scope))
             binders[term.parameter_name].append(opens[0])
         for child in () if is_opaque and scope is top and is_opaque(term) else term.children:
-            home = scope_of(child)
+            home = scope_of(child) if child.free else top
             children.append(sites.get((child, home)) or (yield visit(child, home)))
-            if isinstance(term, Block) and len(opens) < len(term.locals):
-                names.append(term.locals[len(opens)][0])
+            if len(opens) < len(bindings):
+                names.append(bindings[len(opens)][0])
                 opens.append(Scope(opens[-1] if opens else scope, children[-1]))
                 binders[names[-1]].append(opens[-1])
         for name in names:

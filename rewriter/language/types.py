@@ -122,6 +122,9 @@ class TensorType(Type):
     shape: Shape
     spec: Spec
 
+    # It has no container, so equal types are one object.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
     def __new__(cls, dtype: Any, shape: Iterable[int | None] = ()) -> Self:
         dtype, shape = to_dtype(dtype), _to_shape(shape)
         name = _DTYPE_NAMES[dtype]
