@@ -2,16 +2,18 @@
 
 import itertools
 import mmap
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
-from operator import itemgetter
+from operator import eq, itemgetter
 from typing import Any
 
 import numpy as np
 
 from rewriter.backends.batches import Resident
 from rewriter.language.types import FederatedType, SequenceType, StructType, TensorType, Type
-from rewriter.language.values import copied
+from rewriter.language.values import copied, flatten
 from rewriter.runtime.conversion import Mismatch, fields_of, fits, from_python, is_at_hand, items_of, to_array, wrong
 from rewriter.runtime.settings import current_settings
 from rewriter.runtime.sources import Loader, Shards, Stacked, load
@@ -79,7 +81,8 @@ class ClientArgument:
     def own(self, name: Callable[[int], str]) -> Any:
         """The members, all at hand, and sharing no memory with what they came from."""
         if isinstance(self.members, Columns):
-            return replace(self.members, arrays=_own_arrays(self.members.arrays))
+            alone = _holders(Columns(np.empty(0), 0)) * len(holders := _holders(self.members))
+            return replace(self.members, arrays=_own_arrays(self.members.arrays, map(eq, holders, alone)))
         return [x if isinstance(x, SCALARS) else copied(self.convert(x, name(i))) for i, x in enumerate(self.members)]
 
 
@@ -123,6 +126,8 @@ class Shard:
             if isinstance(members, Shards):
                 raise wrong(argument.type_, members, "a shard cannot hold shards")
             loaded = ClientArgument.of(members, argument.type_, argument.name)
+            # So that an array which the loader has let go is seen to be ours alone.
+            del members
         except Mismatch as mismatch:
             mismatch.argument, mismatch.client = argument.name, f"shard {self.index}"
             raise
@@ -242,10 +247,17 @@ def _columns(value: Any, type_: Type, axes: int, counts: list[int]) -> Any:
     return array
 
 
-def _own_arrays(arrays: Any) -> Any:
-    """Copies, but of a file that is mapped for reading, which may be larger than memory."""
+def _holders(columns: Columns) -> list[int]:
+    """How much refers to each array. Only a comparison with the count of a new array means anything."""
+    return [sys.getrefcount(array) + weakref.getweakrefcount(array) for array in flatten(columns.arrays)]
+
+
+def _own_arrays(arrays: Any, alone: Iterator[bool]) -> Any:
+    """Copies, but of an array that nothing else holds, or a file mapped for reading, which may not fit in memory."""
     if isinstance(arrays, tuple):
-        return tuple(map(_own_arrays, arrays))
+        return tuple([_own_arrays(part, alone) for part in arrays])
+    if next(alone) and isinstance(arrays, np.ndarray) and arrays.flags.owndata:
+        return arrays
     owner = arrays
     while isinstance(owner, np.ndarray):
         owner = owner.base

@@ -1,6 +1,7 @@
 """Arguments that NumPy or a plain loop would misread: reused buffers, data frames and masks."""
 
 import functools
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -70,6 +71,33 @@ def test_a_loader_may_refill_its_buffer(echo, container, type_):
     np.testing.assert_equal(echo([type_], shards(1, 2)), [[1, 1], [2, 2]])
     if container is not iter:
         np.testing.assert_equal(echo([type_] * 2, shards(1, 2), shards(3, 4)), [[[1, 1], [2, 2]], [[3, 3], [4, 4]]])
+
+
+HOLDS = {
+    "nothing": lambda x, stacked: None,
+    "the array": lambda x, stacked: x,
+    "a view": lambda x, stacked: x[1:],
+    "its buffer": lambda x, stacked: memoryview(x),
+    "a weak reference": lambda x, stacked: weakref.ref(x),
+    "what it returned": lambda x, stacked: stacked,
+}
+
+
+@pytest.mark.parametrize("held", HOLDS)
+@pytest.mark.parametrize("in_struct", [False, True])
+def test_a_loaded_array_is_copied_only_if_the_loader_can_still_reach_it(held, in_struct):
+    addresses, kept = [], []
+
+    def load():
+        x = np.ones((3, 2), F32)
+        stacked = rw.Stacked({"x": x} if in_struct else x)
+        addresses.append(x.ctypes.data)
+        kept.append(HOLDS[held](x, stacked))
+        return stacked
+
+    type_ = rw.FederatedType({"x": PAIR} if in_struct else PAIR, rw.CLIENTS)
+    arrays = split([ClientArgument.of(rw.Shards([load]), type_, "x")], None)[0].load().arguments[0].members.arrays
+    assert ((arrays[0] if in_struct else arrays).ctypes.data == addresses[0]) == (held == "nothing")
 
 
 def test_a_loaded_memory_map_is_not_copied(tmp_path):
