@@ -31,6 +31,8 @@ class NumPy(Backend):
         )
         # A foreign function must not run twice, and its blocks are small.
         self._may_restart = all(node.kind != "foreign" for node in routine.nodes())
+        values = [*routine.captures, *(value for node in routine.nodes() for value in node.outputs)]
+        self._is_static = all(value.is_static for value in values)
 
     @cached_property
     def _code(self) -> Code:
@@ -63,6 +65,8 @@ class NumPy(Backend):
             if blocks > _MOST_BLOCKS:
                 raise Overgrown(min(blocks, count))
 
+        if self._is_static:
+            return self._code.run(count, inputs)
         token = room.set(check if count > 1 and self._may_restart else None)
         try:
             check_room(self.routine.captures, inputs[len(self.routine.parameters) :])

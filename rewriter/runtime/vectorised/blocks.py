@@ -56,9 +56,9 @@ class Block(NamedTuple):
     @property
     def parts(self) -> int:
         """In how many turns its clients fit in memory."""
-        shares = self.window.shares
-        total = 0 if shares is None else (shares if self.lanes is None else shares[self.lanes]).sum()
-        return int(np.clip(round(total), 1, self.size))
+        if (shares := self.window.shares) is None:
+            return 1
+        return max(1, min(round(float((shares if self.lanes is None else shares[self.lanes]).sum())), self.size))
 
     def positions(self) -> Array:
         clients = self.window.start + (np.arange(self.size) if self.lanes is None else self.lanes)

@@ -3,6 +3,7 @@
 import math
 import string
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ class Collector:
         """Why the result may depend on how clients are grouped, if these items show a reason."""
         return None
 
-    @property
+    @cached_property
     def type_(self) -> TensorType:
         assert isinstance(self.node.outputs[0].type_, TensorType)
         return self.node.outputs[0].type_
@@ -69,7 +70,7 @@ class Reduction(Collector):
     def op(self) -> Op:
         return self.node.detail  # type: ignore[no-any-return]
 
-    @property
+    @cached_property
     def is_large_sum(self) -> bool:
         is_sum = self.op.folds is np.add and self.type_.dtype.kind == "f"
         return is_sum and math.prod(size or 0 for size in self.type_.shape) >= _LARGE_SUM
