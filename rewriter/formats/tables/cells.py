@@ -118,7 +118,7 @@ def read_cells(column: Column, rows: Array, dtype: np.dtype[Any] | None, decimal
         marks = decimal or _decimal_marks(numerals, column.separator)
         limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
         values = each(lambda numeral: _number(numeral, marks, limits), numerals)
-    return np.array(values, dtype)[codes]
+    return np.array(values, dtype).take(codes)
 
 
 def _plain_numbers(cells: Any, dtype: np.dtype[Any] | None, separator: str, decimal: str | None) -> Array | None:
@@ -129,8 +129,11 @@ def _plain_numbers(cells: Any, dtype: np.dtype[Any] | None, separator: str, deci
     cells = pc.ascii_trim(cells, " ") if " " in sample else cells
     text, starts = _bytes_of(cells)
     sizes = np.diff(starts)
-    first, second = (np.frombuffer(text + b"  ", np.uint8)[starts[:-1] + i] for i in (0, 1))
-    is_na = (sizes == 2) & (first == ord("N")) & (second == ord("A"))
+    is_na = np.zeros(len(cells), bool)
+    if b"N" in text:
+        letters = np.frombuffer(text, np.uint8)
+        pairs = np.flatnonzero(sizes == 2)
+        is_na[pairs] = (letters[starts[pairs]] == ord("N")) & (letters[starts[pairs] + 1] == ord("A"))
     missing = is_na | (sizes == 0)
     mark = "," if b"," in text else "." if b"." in text else ""
     if missing.all() or len(text.translate(None, b"0123456789+-eE" + mark.encode())) > 2 * is_na.sum():
@@ -139,7 +142,7 @@ def _plain_numbers(cells: Any, dtype: np.dtype[Any] | None, separator: str, deci
     in_doubt = (mark == "," or (mark and separator == ";")) and not re.search(r"[.,](\d{0,2} *\n|\d{4})", sample)
     if mark not in ("", decimal) and (decimal or in_doubt):
         return None
-    if dtype is None and not ((sizes > 1) & (first == ord("0")) & (second - ord("0") < 10)).any():
+    if dtype is None and not _has_code(text, starts, sizes):
         dtype = DTYPES["float64" if mark or missing.any() else "int64"]
     if dtype is None or dtype.kind not in ("f" if missing.any() else "fiu"):
         return None
@@ -150,15 +153,22 @@ def _plain_numbers(cells: Any, dtype: np.dtype[Any] | None, separator: str, deci
     except pa.ArrowInvalid:
         return None
     with np.errstate(over="ignore"):
-        array: Array = values.to_numpy(zero_copy_only=False).astype(dtype)
+        array: Array = values.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
     return None if np.isinf(array).any() else array
+
+
+def _has_code(text: bytes, starts: Array, sizes: Array) -> bool:
+    """Whether a cell has a digit after a leading zero."""
+    letters = np.frombuffer(text, np.uint8)
+    zeros = np.flatnonzero((letters.take(starts[:-1], mode="clip") == ord("0")) & (sizes > 1))
+    return bool((letters[1:].take(starts.take(zeros)) - ord("0") < 10).any())
 
 
 def _bytes_of(cells: Any) -> tuple[bytes, Array]:
     """The cells' text end to end, and where each starts, and the last ends."""
     _, offsets, text = cells.buffers()
     starts = np.frombuffer(offsets, np.int64)[cells.offset :][: len(cells) + 1]
-    return text[starts[0] : starts[-1]].to_pybytes(), starts - starts[0]
+    return text[starts[0] : starts[-1]].to_pybytes(), starts - starts[0] if starts[0] else starts
 
 
 def _cleaned(texts: Sequence[str | None], separator: str | None) -> list[str | None]:
@@ -247,7 +257,7 @@ def _texts(texts: list[str], codes: Array) -> Array:
     sizes = np.array(list(map(len, texts)), np.int64)
     padded = sizes.max(initial=0) * len(codes)
     is_lopsided = padded > _MANY_CHARACTERS and padded > 8 * (sizes + 1)[codes].sum()
-    return np.array(texts, object if is_lopsided else str)[codes]
+    return np.array(texts, object if is_lopsided else str).take(codes)
 
 
 def _cast(values: Array, is_null: Array, dtype: np.dtype[Any] | None) -> Array:

@@ -37,18 +37,19 @@ def grouped(
     table: Table, owners: Array, dtypes: Mapping[str, np.dtype[Any] | None], decimal: str | None
 ) -> list[dict[str, Array]]:
     kept = np.flatnonzero(owners >= 0)
-    # A stable sort by owner, several times as fast as argsort's.
-    order = np.sort(owners[kept] << 32 | np.arange(len(kept))) & 0xFFFFFFFF
+    own = owners if len(kept) == len(owners) else owners[kept]
 
     def vector(name: str) -> Any:
         try:
-            cells = read_cells(table.columns[name], kept, dtypes[name], decimal)[order]
+            cells = read_cells(table.columns[name], kept, dtypes[name], decimal).take(order.result(), axis=0)
         except BadCell as error:
             raise ValueError(f"row {table.rows[kept[error.index]]}, column {name!r}: {error}") from None
         # This comes last, as older releases of NumPy crash when they index such strings.
         return cells.astype(np.dtypes.StringDType()) if cells.dtype == object else cells
 
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        # A stable sort by owner, several times as fast as argsort's.
+        order = pool.submit(lambda: np.sort(own << 32 | np.arange(len(own))) & 0xFFFFFFFF)
         vectors = dict(zip(dtypes, pool.map(vector, dtypes)))
-    ends = np.cumsum(np.bincount(owners[kept])).tolist()
-    return [{name: vector[start:end] for name, vector in vectors.items()} for start, end in zip([0, *ends], ends)]
+    ends = np.cumsum(np.bincount(own)).tolist()
+    return [{name: vector[rows] for name, vector in vectors.items()} for rows in map(slice, [0, *ends], ends)]
