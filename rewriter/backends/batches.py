@@ -56,8 +56,11 @@ class Total:
     value: Array
 
 
-class Resident(np.lib.mixins.NDArrayOperatorsMixin, abc.ABC):
-    """An array that is kept on a device. `np.asarray` fetches a copy."""
+class Resident(np.lib.mixins.NDArrayOperatorsMixin):
+    """An array that is kept on a device. `np.asarray` fetches a copy.
+
+    It is no `ABC`, as every step asks whether its operands are one, and that would take ten times as long.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

@@ -116,6 +116,10 @@ def _repeats(step: Step, unknown: int) -> int:
     return 1 if step.node.kind in ("cond", "defer") else _SEVERAL
 
 
+def uses_blas(node: Node) -> bool:
+    return node.kind == "product" or (node.kind == "operation" and node.detail.op.uses_blas)
+
+
 def has_windows(routine: Routine) -> bool:
     """Whether it convolves or pools, which only a library does well."""
     return any(node.kind == "operation" and "stride" in node.detail.op.attributes for node in routine.nodes())
@@ -123,7 +127,7 @@ def has_windows(routine: Routine) -> bool:
 
 def shared_matrices(routine: Routine) -> int:
     """The bytes of the constants and captures that the routine multiplies by."""
-    products = [node for node in routine.nodes() if node.kind == "operation" and node.detail.op.uses_blas]
+    products = list(filter(uses_blas, routine.nodes()))
     outside = set(routine.captures)
     shared = {x for node in products for x in node.inputs if x in outside or x.constant is not None}
     # A matrix and its transpose are one.

@@ -1,5 +1,6 @@
 """Operations that read or change a tensor's shape."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,7 @@ def _count(shape: Shape) -> int | None:
     return 0 if 0 in shape else None if None in shape else math.prod(size or 0 for size in shape)
 
 
+@functools.lru_cache(maxsize=4096)
 def _completed(own: Shape, shape: tuple[int, ...], error: type[Exception]) -> tuple[Any, ...]:
     """`shape` with its -1 worked out, if a tensor of the shape `own` can take it."""
     count, given = _count(own), math.prod(size for size in shape if size != -1)

@@ -1,6 +1,5 @@
 """Calls a canonical form on the fast path."""
 
-import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -91,8 +90,7 @@ class Executable:
                 if None in getattr(type_, "shape", [None])
             ]
             server = self._server(plan, call.settings, int(max([1, *unknown])))
-            blas = serial_blas() if plan.server_uses_blas else contextlib.nullcontext()
-            with np.errstate(all="ignore"), blas, server.running():
+            with np.errstate(all="ignore"), serial_blas(plan.server_uses_blas), server.running():
                 results = server.run(1, [[call], *inputs])
             assert results is not None
         except Mismatch as mismatch:

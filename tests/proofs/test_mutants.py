@@ -22,6 +22,7 @@ def test_each_sampled_mutant_is_rejected_or_shown_equivalent():
             assert found in mutation.OUTCOMES, f"{rule.name}: {mutant.text}"
             outcomes[found] += 1
     assert min(outcomes["refuted on values"], outcomes["rejected by the solver"]) > 10
+    assert outcomes["not proved"] <= 1, "the solver should have a model for nearly every wrong rule"
 
 
 def test_each_kind_of_mutation_is_made(tmp_path, capsys):

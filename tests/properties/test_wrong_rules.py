@@ -44,8 +44,10 @@ WRONG = {
 def changes_the_result(source, several_inputs, config):
     try:
         compiled = rw.compile(source, config)
-    except ValueError:  # A wrong rule can leave no form at all, which is not the silent fault that is wanted.
-        assert config.rules
+    except ValueError as error:
+        # A wrong rule can leave no form at all, which is not the silent fault that is wanted.
+        if not (config.rules and "no form" in str(error)):
+            raise
         return False
     for inputs in several_inputs:
         try:

@@ -169,5 +169,6 @@ def test_drawn_programs_repeat_whatever_the_threads(term, block_size, native, da
     if isinstance(results[0], Exception):
         first, second = ((repr(error), getattr(error, "__notes__", None)) for error in results)
         assert first == second
+        np.testing.assert_equal(*map(vars, results))
     else:
         assert difference(compiled.type_signature.result, *results) is None

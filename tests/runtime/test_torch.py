@@ -48,6 +48,20 @@ def assert_agrees(application, rows, result):
         assert within_tolerance(op, row, attributes, own)
 
 
+@pytest.mark.parametrize("name", ["standardize", "standardize_gradient"])
+@pytest.mark.parametrize("shape", [(1, 3, 2, 4, 5, 6), (2, 1, 3, 2, 40), (3, 2, 1, 5, 2, 3, 4)])
+@pytest.mark.parametrize(("offset", "tolerance"), [(0, 1e-5), (1000, 2e-3)])
+def test_groups_whose_channels_lie_last_keep_their_digits(name, shape, offset, tolerance):
+    random, axes = np.random.default_rng(0), tuple(range(2, len(shape) - 1))
+    x = (random.normal(size=(*shape[:2], *shape[4:], *shape[2:4])) + offset).astype(np.float32)
+    x, g = np.moveaxis(x, (-2, -1), (2, 3)), random.normal(size=shape).astype(np.float32)
+    operands = [g, x, np.float32([1e-5])][name == "standardize" :]
+    result = Dispatcher(Routine([], []), None, native=False).on_torch(OPS[name], operands, {"axes": axes})
+    expected = OPS[name].batched(*(each.astype(np.float64) for each in operands), axes=axes)
+    assert result.strides == x.strides or 1 in shape
+    np.testing.assert_allclose(result, expected, atol=tolerance)
+
+
 @pytest.mark.parametrize("name", sorted(set(KERNELS) - {"update"}))
 def test_each_kernel_agrees_with_its_operation(name):
     dispatcher, ran = Dispatcher(Routine([], []), "cpu", native=False), []

@@ -8,7 +8,7 @@ from rewriter.backends.batches import Batch
 from rewriter.backends.interface import Declined, Price
 from rewriter.backends.numpy.backend import NumPy
 from rewriter.backends.numpy.machine import code_of
-from rewriter.graph.costs import TYPICAL_SIZE, estimate, has_windows
+from rewriter.graph.costs import TYPICAL_SIZE, estimate, has_windows, uses_blas
 from rewriter.graph.routines import Routine
 
 # Importing PyTorch takes as long as NumPy takes over ten times this many elements. Ten calls share that.
@@ -36,8 +36,7 @@ class Torch(NumPy):
 
     def price(self) -> Price:
         cost, nodes = estimate(self.routine, TYPICAL_SIZE), self.routine.nodes()
-        has_products = any(node.kind == "operation" and node.detail.op.uses_blas for node in nodes)
-        if not has_products or cost.arithmetic < _LEAST_ARITHMETIC * len(nodes):
+        if not any(map(uses_blas, nodes)) or cost.arithmetic < _LEAST_ARITHMETIC * len(nodes):
             raise Declined("NumPy is as quick where there are no large products or convolutions")
         windows = has_windows(self.routine)
         # NumPy's time goes to arithmetic too, and to copying out windows, which `work` leaves out.

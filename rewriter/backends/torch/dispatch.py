@@ -89,18 +89,24 @@ class Dispatcher:
             return self._islands.random_bits  # type: ignore[no-any-return]
         if self._device is None and op.name not in QUICKER_ON_CPU and not op.formula:
             return numpy_kernel(op, attributes, spare)
-        plain = numpy_kernel(op, attributes, spare) if self._device is None and op.name in _PLAIN else None
+        if self._device is not None or op.formula:
+            return lambda *operands: self.apply(op, operands, attributes, spare)
+        plain, is_plain = numpy_kernel(op, attributes, spare), op.name in _PLAIN
 
-        def kernel(*operands: Any) -> Any:
-            if plain and all(x.size < _LEAST_PLAIN_ELEMENTS and x.flags.c_contiguous for x in operands):
+        def kernel(*operands: Array) -> Any:
+            size = max([x.size for x in operands])
+            if size < _LEAST_ELEMENTS:
                 return plain(*operands)
-            return self.apply(op, operands, attributes, spare)
+            if is_plain and size < _LEAST_PLAIN_ELEMENTS and all(x.flags.c_contiguous for x in operands):
+                return plain(*operands)
+            result = self.on_torch(op, operands, attributes, spare)
+            return plain(*operands) if result is None else result
 
         return kernel
 
     def apply(self, op: Op, operands: Sequence[Any], attributes: dict[str, Attribute], spare: int | None = None) -> Any:
         specs = specs_of(op, operands, attributes) if op.formula else ()
-        is_resident = any(isinstance(x, Resident) for x in operands)
+        is_resident = self._device is not None and any(isinstance(x, Resident) for x in operands)
         is_worth = is_resident or op.formula or max([x.size for x in operands]) >= _LEAST_ELEMENTS
         is_known = op.name in (QUICKER_ON_CPU if self._device is None else KERNELS)
         if is_worth and is_known and (result := self.on_torch(op, operands, attributes, spare)) is not None:
@@ -115,9 +121,11 @@ class Dispatcher:
 
     def on_torch(self, op: Op, operands: Sequence[Any], attributes: dict[str, Any], spare: int | None = None) -> Any:
         """None where PyTorch has nothing for these operands. If they are at fault, NumPy will say how."""
-        if not all(x.size and x.dtype in DTYPES for x in operands):
-            return None
-        tensors = list(map(self._tensor, operands))
+        tensors = []
+        for x in operands:
+            if not (x.size and x.dtype in DTYPES):
+                return None
+            tensors.append(self._constant(x) if id(x) in self._constants else to_tensor(x, self._device))
         if spare is not None and op.name in IN_PLACE and _can_hold_result(op, operands, spare):
             attributes = attributes | {"out": tensors[spare]}
         try:
@@ -128,9 +136,7 @@ class Dispatcher:
             return None
         return None if result is None else result.numpy() if self._device is None else OnDevice(result)
 
-    def _tensor(self, batch: Any) -> torch.Tensor:
-        if id(batch) not in self._constants:
-            return to_tensor(batch, self._device)
+    def _constant(self, batch: Array) -> torch.Tensor:
         if (tensor := self._constants[id(batch)]) is None:
             tensor = self._constants[id(batch)] = to_tensor(batch, self._device)
         return tensor

@@ -21,8 +21,8 @@ _SHORT_WINDOW = 3
 
 
 def _spread(*tensors: Tensor) -> list[Tensor]:
-    lanes = max(map(len, tensors))
-    return [x.expand(lanes, *x.shape[1:]) for x in tensors]
+    lanes = max([x.shape[0] for x in tensors])
+    return [x if x.shape[0] == lanes else x.expand(lanes, *x.shape[1:]) for x in tensors]
 
 
 def _channels_last(images: Tensor) -> Tensor:
@@ -56,13 +56,19 @@ def _unpadded(slopes: Tensor, x: Tensor, padding: _Padding) -> Tensor:
     return slopes[(..., *inside)]
 
 
+def _windows(x: Tensor, axis: int, size: int, stride: int, gap: int) -> Tensor:
+    """A view, with the places in each window along a new last axis."""
+    return x.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
+
+
 class _Convolution:
     """One call for all lanes. Where each has weights of its own, or wants their gradient, they are further groups."""
 
     def __init__(self, x: Tensor, w: Tensor, apart: bool, padding: _Padding, **how: Any) -> None:
-        self.lanes, self.apart, self.is_line = len(x), apart and len(x) > 1, x.ndim == 4
+        self.lanes, self.is_line = x.shape[0], x.ndim == 4
+        self.apart = apart and self.lanes > 1
         padded, even = _evenly_padded(x, padding)
-        weights = w.expand(len(x), *w.shape[1:]).flatten(0, 1) if self.apart else w[0]
+        weights = w.expand(self.lanes, *w.shape[1:]).flatten(0, 1) if self.apart else w[0]
         self.operands = self.joined(padded), weights.unsqueeze(2) if self.is_line else weights
         stride, dilation, groups = _planar(how["stride"], 1), _planar(how["dilation"], 1), how["groups"]
         self.settings: Any = stride, even, dilation, False, [0] * len(even), groups * (self.lanes if self.apart else 1)
@@ -72,6 +78,8 @@ class _Convolution:
 
     def parted(self, y: Tensor) -> Tensor:
         y = y.squeeze(2) if self.is_line else y
+        if self.lanes == 1:
+            return y[None]
         return torch.unflatten(y, int(self.apart), (self.lanes, -1)).transpose(0, int(self.apart))
 
     def gradient(self, g: Tensor, operand: int) -> Any:
@@ -80,13 +88,13 @@ class _Convolution:
 
 
 def _convolution(x: Tensor, w: Tensor, **how: Any) -> Tensor:
-    call = _Convolution(_spread(x, w)[0], w, len(w) > 1, **how)
+    call = _Convolution(_spread(x, w)[0], w, w.shape[0] > 1, **how)
     return call.parted(torch.convolution(*call.operands, None, *call.settings))
 
 
 def _convolution_input_gradient(g: Tensor, x: Tensor, w: Tensor, **how: Any) -> Tensor:
     g, x, _ = _spread(g, x, w)
-    call = _Convolution(x, w, len(w) > 1, **how)
+    call = _Convolution(x, w, w.shape[0] > 1, **how)
     return _unpadded(call.parted(call.gradient(g, 0)), x, how["padding"])
 
 
@@ -94,20 +102,20 @@ def _convolution_weight_gradient(g: Tensor, x: Tensor, w: Tensor, **how: Any) ->
     g, x, _ = _spread(g, x, w)
     if how["groups"] == 1 and (math.prod(w.shape[2:]) <= _FEW_INPUTS or math.prod(g.shape[3:]) <= _FEW_POSITIONS):
         windows = functional.pad(x, [width for pair in reversed(how["padding"]) for width in pair])
-        for axis, (size, stride, gap) in enumerate(zip(w.shape[3:], how["stride"], how["dilation"]), 3):
-            windows = windows.unfold(axis, (size - 1) * gap + 1, stride)[..., ::gap]
+        for axis, geometry in enumerate(zip(w.shape[3:], how["stride"], how["dilation"]), 3):
+            windows = _windows(windows, axis, *geometry)
         positions, offsets = "xyz"[: x.ndim - 3], "ijk"[: x.ndim - 3]
         columns = torch.einsum(f"lnc{positions}{offsets}->lc{offsets}n{positions}", windows)
         columns = columns.reshape(len(x), math.prod(w.shape[2:]), -1)
         return products.multiplied(g.movedim(2, -1).flatten(1, -2).mT, columns.mT).view(len(x), *w.shape[1:])
-    return _Convolution(x, w, True, **how).gradient(g, 1).reshape(len(x), *w.shape[1:])
+    return _Convolution(x, w, True, **how).gradient(g, 1).reshape(x.shape[0], *w.shape[1:])
 
 
 def _largest(x: Tensor, size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Tensor:
     """PyTorch's own pooling also finds where each is, and is slow on few channels."""
-    for axis, (length, step, gap) in enumerate(zip(size, stride, dilation), 3):
-        windows = x.unfold(axis, (length - 1) * gap + 1, step)[..., ::gap]
-        x = functools.reduce(torch.maximum, windows.unbind(-1)) if length > 1 else windows[..., 0].clone()
+    for axis, geometry in enumerate(zip(size, stride, dilation), 3):
+        first, *others = _windows(x, axis, *geometry).unbind(-1)
+        x = functools.reduce(torch.maximum, others, first) if others else first.clone()
     return x
 
 
@@ -131,10 +139,36 @@ def _pooling(highest: bool) -> Callable[..., Any]:
             return None
         if g:
             result = getattr(_aten, f"{name}_backward")(*g, images, *settings, *places)
-        result = (result.squeeze(2) if x.ndim == 4 else result).unflatten(0, (len(x), -1))
+        result = (result.squeeze(2) if x.ndim == 4 else result).unflatten(0, (x.shape[0], -1))
         return _unpadded(result, x, padding) if g else result
 
     return kernel
+
+
+def _standardize_groups(x: Tensor, eps: float, g: Tensor | None = None) -> Tensor:
+    """For `[lanes, examples, groups, channels, ...]` whose channels lie last, as a convolution leaves them.
+
+    In that layout PyTorch's group norm loses all digits far from zero.
+    """
+    groups, width = x.shape[2:4]
+    last = x.movedim((2, 3), (-2, -1))
+
+    def rows(each: Tensor) -> Tensor:
+        return each.movedim((2, 3), (-2, -1)).reshape(math.prod(x.shape[:2]), -1, groups * width)
+
+    def mean(each: Tensor) -> Tensor:
+        totals = each.sum(1).view(-1, 1, groups, width).sum(3)
+        return (totals / math.prod(x.shape[3:])).repeat_interleave(width, 2)
+
+    given = rows(x)
+    y = torch.sub(given, mean(given), out=memory.empty(given.shape, x))
+    spare = torch.mul(y, y, out=memory.empty(given.shape, x))
+    y *= (scale := (mean(spare) + eps).rsqrt())
+    if g is not None:
+        slopes = rows(g).contiguous()
+        along = mean(torch.mul(slopes, y, out=spare))
+        y = torch.sub(slopes, mean(slopes), out=spare).addcmul_(y, along, value=-1).mul_(scale)
+    return y.view(last.shape).movedim((-2, -1), (2, 3))
 
 
 def _standardize(*operands: Tensor, axes: Sequence[int]) -> Any:
@@ -146,10 +180,11 @@ def _standardize(*operands: Tensor, axes: Sequence[int]) -> Any:
         return None
     eps, wanted = epsilon.item(), [True, False, False]
     if list(axes) == list(range(axes[0], rank)):
-        # PyTorch's group norm would spare this copy, but where channels lie last it loses all digits far from zero.
-        shape, rows = x.shape[1 + axes[0] :], x.contiguous()
-        y, *moments = torch.native_layer_norm(rows, shape, None, None, eps)
-        return _aten.native_layer_norm_backward(*g, rows, shape, *moments, None, None, wanted)[0] if g else y
+        if axes[0] == 2 and len(axes) > 1 and x.is_cpu and x.movedim((2, 3), (-2, -1)).is_contiguous():
+            return _standardize_groups(x, eps, *g)
+        shape, x = x.shape[1 + axes[0] :], x.contiguous()
+        y, *moments = torch.native_layer_norm(x, shape, None, None, eps)
+        return _aten.native_layer_norm_backward(*g, x, shape, *moments, None, None, wanted)[0] if g else y
     if list(axes) != [0, *range(2, rank)] or rank < 2:
         return None
     *g, channels = (each.transpose(0, 1).flatten(1, 2) for each in (*g, x))

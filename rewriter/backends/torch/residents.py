@@ -33,7 +33,7 @@ def checked_device(device: str) -> torch.device:
 def to_tensor(batch: Any, device: torch.device | None) -> torch.Tensor:
     if isinstance(batch, OnDevice):
         return batch.tensor.to(device or "cpu")
-    is_usable = batch.flags.aligned and min(batch.strides, default=0) >= 0
+    is_usable = batch.flags.aligned and min((0, *batch.strides)) == 0
     tensor = torch.from_numpy(batch if is_usable else batch.copy())
     return tensor if device is None else tensor.to(device)
 

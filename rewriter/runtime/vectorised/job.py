@@ -96,7 +96,7 @@ class Job:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        with np.errstate(all="ignore"), serial_blas() if self.pass_.uses_blas else contextlib.nullcontext():
+        with np.errstate(all="ignore"), serial_blas(self.pass_.uses_blas):
             yield
 
     def _prepare(self) -> list[Batch]:

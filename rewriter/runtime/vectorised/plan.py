@@ -10,7 +10,7 @@ import numpy as np
 from rewriter.backends.choice import Choice
 from rewriter.backends.numpy.machine import code_of
 from rewriter.backends.torch.backend import Torch
-from rewriter.graph.costs import Cost, estimate, shared_matrices, size_in_bytes
+from rewriter.graph.costs import Cost, estimate, shared_matrices, size_in_bytes, uses_blas
 from rewriter.graph.federated import FederatedLowering
 from rewriter.graph.nodes import Node, Value
 from rewriter.graph.products import sum_factors
@@ -49,7 +49,7 @@ class Plan:
                 for value in sink.outputs:
                     value.node = node
         server = schedule([first, *graph.parameters], [call, *graph.results])
-        self.server_uses_blas = _uses_blas(server.nodes())
+        self.server_uses_blas = any(map(uses_blas, server.nodes()))
         # It runs once in a call, which would never repay machine code.
         self.server, self.server_cost = Choice(server, (), among=[Torch]), cache(partial(estimate, server))
 
@@ -90,7 +90,7 @@ class Pass:
         self.backends = Choice(self.routine, [_sums_floats(sink) for sink in sinks for _ in item_inputs(sink)])
         nodes = prelude.nodes()
         self.has_foreign = any(node.kind == "foreign" for node in nodes)
-        self.uses_blas = _uses_blas([*nodes, *sinks])
+        self.uses_blas = any(map(uses_blas, [*nodes, *sinks]))
         self.retained = sum(
             size_in_bytes(x.type_, 0) for sink in sinks if sink.kind == "fold" for x in item_inputs(sink)
         )
@@ -135,10 +135,6 @@ def _weights_of_means(results: Sequence[Value]) -> set[Value]:
             case _, [_, divisor]:
                 weights.update(filter(is_count, made_by("cast", divisor)))
     return weights
-
-
-def _uses_blas(nodes: Sequence[Node]) -> bool:
-    return any(x.kind == "product" or (x.kind == "operation" and x.detail.op.uses_blas) for x in nodes)
 
 
 def _sums_floats(sink: Node) -> bool:

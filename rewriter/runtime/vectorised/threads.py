@@ -54,7 +54,10 @@ class _SerialBlas:
         self._limit: Any = None
 
     @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
+    def __call__(self, is_used: bool) -> Iterator[None]:
+        if not is_used:
+            yield
+            return
         with self._lock:
             if self._controller is None:
                 from threadpoolctl import ThreadpoolController

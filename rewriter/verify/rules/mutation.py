@@ -13,7 +13,8 @@ from rewriter.compiler.rulebook import Rule, read_rules, shipped_rules
 from rewriter.language.types import DTYPES
 from rewriter.proofs.intrinsics import LEAFWISE, LOWERED
 from rewriter.proofs.programs import ROUTES
-from rewriter.proofs.tensors import MEANINGS, SPECIALS, elementwise_names
+from rewriter.proofs.tensors import SPECIALS, elementwise_names
+from rewriter.proofs.totals import MEANINGS
 from rewriter.verify.rules.clauses import ARITHMETIC, Form, Pattern, Variable, body_and_head, read_schema
 from rewriter.verify.rules.prover import prove_rule
 from rewriter.verify.rules.trials import counterexample
@@ -33,7 +34,7 @@ _FAMILIES: list[Sequence[str]] = [
     ("reshape_like", "broadcast_like", "sum_like", "check"),
 ]
 _OPPOSITES = {"First": "Second", "Second": "First", "+": "-", "-": "+", "<": "<=", "<=": "<"}
-_ROLES = {"Tensor": ["dtype", "shape"], "Total": ["name", "dtype", "shape", "value", "value"]}
+_ROLES = {"Tensor": ["dtype", "shape"]}
 _OTHER_KINDS = {"Integer": "Float", "Float": "Integer", "Signed": "Unsigned", "Unsigned": "Signed"}
 
 
