@@ -1,6 +1,6 @@
 """The driver: it saturates the e-graph, answers what the rules cannot work out, and offers folds for fusion."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rewriter.compiler.answers import answers
 from rewriter.compiler.bounds import unsafely_scaled
@@ -9,12 +9,15 @@ from rewriter.compiler.encode import Source
 from rewriter.compiler.engine import Engine
 from rewriter.compiler.extract import Extraction
 from rewriter.compiler.measuring import respellings, shapes
+from rewriter.compiler.nodes import Node
 from rewriter.compiler.offers import offers
-from rewriter.compiler.prices import total_time
+from rewriter.compiler.prices import arithmetic_of, time_of, total
 from rewriter.compiler.snapshot import LONGEST, Action, EClass, Sorted, value
 from rewriter.compiler.spelling import balanced
 
-_WORTHWHILE = 0.9
+# The algebra is kept if the price falls to this share. Machine code often has a client's weights in the cache, where
+# the traffic that the price counts costs little. So it may add only so much arithmetic, unless the price falls far.
+_WORTHWHILE, _MOST_ARITHMETIC, _BEYOND_DOUBT = 0.9, 1.1, 0.33
 
 
 class Driver:
@@ -65,7 +68,7 @@ class Driver:
             while more := unsafely_scaled(self.extraction) - shunned:
                 shunned |= more
                 self.extraction = Extraction(self.extraction.snapshot, self._source, shunned)
-        if total_time(self.extraction.live) > _WORTHWHILE * total_time(plain.live) and self._engine.undo_algebra():
+        if not _pays(self.extraction, plain) and self._engine.undo_algebra():
             self.extraction = plain
 
     def _settle(self) -> None:
@@ -107,3 +110,10 @@ class Driver:
         texts, actions = self.extraction.snapshot.spell(classes, self._names + 1)
         self._names += len(actions)
         return texts, actions
+
+
+def _pays(found: Extraction, plain: Extraction) -> bool:
+    def is_within(cost: Callable[[Node], float], share: float) -> bool:
+        return total(found.live, cost) <= share * total(plain.live, cost)
+
+    return is_within(time_of, _WORTHWHILE if is_within(arithmetic_of, _MOST_ARITHMETIC) else _BEYOND_DOUBT)

@@ -1,7 +1,7 @@
 """What one node costs by itself, estimated from types: the bytes that it sends, and the time that it takes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rewriter.compiler.nodes import Node, Spread, leaves
@@ -50,16 +50,28 @@ def _price(node: Node) -> Price:
     return price
 
 
-def total_time(live: Sequence[Node]) -> float:
+def total(live: Sequence[Node], cost: Callable[[Node], float]) -> float:
     """Of a whole program, with the work in each loop counted for each of its turns."""
     callers = {x.eclass: node for node in live if node.kind == "Primitive" for x in node.children[0].fields()}
 
-    def time(node: Node) -> float:
+    def in_all(node: Node) -> float:
         around = [callers[binder] for binder in node.binders if binder in callers]
         is_shared = len(around) == len(node.binders) > 0 and all(x.spread is not Spread.EACH_CLIENT for x in around)
-        return price_of(node).time * math.prod(map(_turns, around)) / (_SHARED_AMONG if is_shared else 1)
+        return cost(node) * math.prod(map(_turns, around)) / (_SHARED_AMONG if is_shared else 1)
 
-    return sum(map(time, live))
+    return sum(map(in_all, live))
+
+
+def time_of(node: Node) -> float:
+    return price_of(node).time
+
+
+def arithmetic_of(node: Node) -> float:
+    if node.outcome is None:
+        return 0
+    op, attributes, operands, result, *_ = node.outcome
+    arithmetic = op.arithmetic(_sizes(result), *map(_sizes, operands), **attributes)
+    return arithmetic / (1 if _is_repeated(node) else _SHARED_AMONG)
 
 
 def _turns(primitive: Node) -> int:

@@ -125,6 +125,14 @@ def has_windows(routine: Routine) -> bool:
     return any(node.kind == "operation" and "stride" in node.detail.op.attributes for node in routine.nodes())
 
 
+def coarse_share(routine: Routine) -> float:
+    """How much goes to operations that are many passes to NumPy and one to a library, over the elements of all."""
+    nodes = [node for node in routine.nodes() if node.kind == "operation"]
+    coarse = [node for node in nodes if node.detail.op.formula or node.detail.op.name == "erf"]
+    elements = sum(max(_elements(x.type_, TYPICAL_SIZE) for x in (*node.inputs, *node.outputs)) for node in nodes)
+    return sum(_arithmetic(node, TYPICAL_SIZE) for node in coarse) / max(elements, 1)
+
+
 def shared_matrices(routine: Routine) -> int:
     """The bytes of the constants and captures that the routine multiplies by."""
     products = list(filter(uses_blas, routine.nodes()))

@@ -57,7 +57,11 @@ def _bell(b: Builder, x: Symbol) -> Symbol:
 
 
 define_function(
-    "erf", partial(_each, math.erf), lambda b, x: _export_error_functions(b, x)[0], lambda b, g, y, x: g * _bell(b, x)
+    "erf",
+    partial(_each, math.erf),
+    lambda b, x: _export_error_functions(b, x)[0],
+    lambda b, g, y, x: g * _bell(b, x),
+    llvm="erf",
 )
 define_function(
     "erfc",

@@ -84,7 +84,7 @@ def _direction(b: Builder, length: Symbol, *legs: Symbol) -> list[Symbol]:
 
 _define(np.exp, lambda b, g, y, x: g * y, "Exp", llvm="exp")
 _define(np.exp2, lambda b, g, y, x: g * _LN2 * y, lambda b, x: b.power(2, x))
-_define(np.expm1, lambda b, g, y, x: g * b.exp(x), _expm1)
+_define(np.expm1, lambda b, g, y, x: g * b.exp(x), _expm1, llvm="expm1")
 _define(np.log, lambda b, g, y, x: g / x, "Log", llvm="log")
 _define(np.log2, lambda b, g, y, x: g / _LN2 / x, partial(_logarithm, 2))
 _define(np.log10, lambda b, g, y, x: g / _LN10 / x, partial(_logarithm, 10))

@@ -20,7 +20,7 @@ NATIVE_DTYPES = ("float32", "float64", "int32", "uint8", "int64", "bool", "int16
 # Machine code has only some powers, and a range is of no one shape.
 SPELLED_OUT = [name for name, op in OPS.items() if callable(op.formula) and "stride" not in op.attributes]
 NATIVE = [name for name, op in OPS.items() if op.llvm and name not in ("power", "arange")]
-NATIVE += [name for name in SPELLED_OUT if "gelu" not in name]
+NATIVE += SPELLED_OUT
 
 
 def at_clients(name, types, attributes, shared=(), shape=None):
@@ -89,7 +89,7 @@ def test_each_operation_agrees_as_machine_code(name):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ["exp", "log", "log1p", "tanh"])
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf"])
 def test_machine_code_functions_keep_their_tolerance_over_all_floats(name, dtype):
     random = np.random.default_rng(0)
     anything = np.frombuffer(random.bytes(50_000 * dtype().itemsize), dtype)

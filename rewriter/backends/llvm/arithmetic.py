@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -158,6 +158,12 @@ def exp(x: Vector) -> Vector:
     return m.intrinsic("fmuladd", a, a) * b
 
 
+def expm1(x: Vector) -> Vector:
+    m, a, b = _exp_parts(x)
+    near = m.intrinsic("fmuladd", a * b, a * b - 1)
+    return x.compare("gt", 40).choose(m.intrinsic("fmuladd", a, a) * b, near).intrinsic("copysign", x)
+
+
 def expit(x: Vector) -> Vector:
     small = exp(-absolute(x))
     return x.compare("lt", 0).choose(small, 1) / (small + 1)
@@ -166,8 +172,34 @@ def expit(x: Vector) -> Vector:
 def tanh(x: Vector) -> Vector:
     size = absolute(x)
     m, a, b = _exp_parts(size.compare("gt", 20).choose(20, size) * 2)
-    expm1 = m.intrinsic("fmuladd", a * b, a * b - 1)
-    return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
+    grown = m.intrinsic("fmuladd", a * b, a * b - 1)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+@cache
+def _erf_tail(itemsize: int) -> tuple[float, list[float]]:
+    """Where erf rounds to 1; and erfc(x) exp(x^2) from 1 to there, as a polynomial in 1 / (x + 2) - 1 / 4."""
+    last, degree = (4, 7) if itemsize == 4 else (6, 15)
+    fit = np.polynomial.Polynomial([0])
+
+    def misfit(places: Any) -> Any:
+        return [math.erfc(x) * math.exp(x * x) for x in 1 / (places + 1 / 4) - 2] - fit(places)
+
+    # The second pass takes out the first one's rounding.
+    for _ in range(2):
+        series = np.polynomial.Chebyshev.interpolate(misfit, degree, [1 / (last + 2) - 1 / 4, 1 / 3 - 1 / 4])
+        fit += series.convert(kind=np.polynomial.Polynomial)
+    return last, list(map(float, fit.coef))
+
+
+def erf(x: Vector) -> Vector:
+    """Taylor's series up to 1. Beyond, erfc is so small that its error hardly shows."""
+    last, tail = _erf_tail(x.dtype.itemsize)
+    terms = range(11 if x.dtype.itemsize == 4 else 19)
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in terms]
+    size = absolute(x).compare("gt", last).choose(last, absolute(x))
+    far = 1 - exp(-(size * size)) * _polynomial(1 / (size + 2) - 1 / 4, tail)
+    return size.compare("lt", 1).choose(size * _polynomial(size * size, series), far).intrinsic("copysign", x)
 
 
 def log(x: Vector) -> Vector:

@@ -9,7 +9,7 @@ from rewriter.backends.lifetimes import updating_last
 from rewriter.backends.llvm.formulas import is_for_library, spelled_out
 from rewriter.backends.llvm.ir import Uncovered
 from rewriter.backends.numpy.backend import NumPy
-from rewriter.graph.costs import TYPICAL_SIZE, estimate
+from rewriter.graph.costs import BLOCK_BYTES, TYPICAL_SIZE, estimate, shared_matrices, uses_blas
 from rewriter.graph.nodes import Node, Value
 from rewriter.graph.routines import Routine, Step, eagerly, reads
 
@@ -17,15 +17,19 @@ MAX_STEPS = 2000
 MAX_BODIES = 64
 MAX_UNCOVERED = 16
 
-# Compiling one step takes about as long as NumPy takes over ten times this many elements. Ten calls share that.
-_ELEMENTS_PER_STEP = 500_000
+# Compiling one step takes about as long as NumPy takes over this many elements.
+_ELEMENTS_PER_STEP = 5_000_000
 # What starting LLVM costs, in steps.
 _STEPS_TO_START = 20
-# Machine code takes about half as long as NumPy.
-_RATE = 0.5
+# The calls that share that cost, and the share of NumPy's time that it then takes. Work with products is training,
+# which runs for many rounds.
+_CALLS, _RATE = 20, 0.5
+_CALLS_WITH_PRODUCTS, _RATE_WITH_PRODUCTS = 50, 0.3
 _CUTTING_SLOWNESS = 4
 # Past this much memory for one client, NumPy's own loops are long, and BLAS is better at matrices.
 _LARGEST_CLIENT = 8 << 20
+# Not so where products do little for each element, as in small batches: their time goes to passes over the weights.
+_LARGEST_THIN_CLIENT, _THIN_ARITHMETIC = 64 << 20, 12
 
 
 class Llvm(Backend):
@@ -36,14 +40,19 @@ class Llvm(Backend):
         steps, cost = len(self.routine.nodes()), estimate(self.routine, TYPICAL_SIZE)
         if not steps or (len(self.routine.nested()) == 1 and cost.work < 4 * steps):
             raise Declined("NumPy is as quick at straight-line work on a few numbers for each client")
-        if cost.memory > _LARGEST_CLIENT:
-            raise Declined(f"NumPy is as quick where one client needs more than {_LARGEST_CLIENT >> 20} MB")
+        has_products = any(map(uses_blas, self.routine.nodes()))
+        is_thin = has_products and cost.arithmetic < _THIN_ARITHMETIC * cost.work
+        if cost.memory > (largest := _LARGEST_THIN_CLIENT if is_thin else _LARGEST_CLIENT):
+            raise Declined(f"NumPy is as quick where one client needs more than {largest >> 20} MB")
+        if shared_matrices(self.routine) > max(BLOCK_BYTES, 2 * cost.memory):
+            raise Declined("NumPy reads a large shared matrix once for many clients")
         if any(map(is_for_library, self.routine.nodes())):
             raise Declined("it has no convolution, pooling or recurrent layer")
         # In a loop that cuts batches of its own, NumPy's time goes to its calls, which `work` leaves out.
         inner = [node for each in self.routine.nested()[:-1] for node, _ in each.steps if node.kind == "operation"]
         slowness = _CUTTING_SLOWNESS if any(node.detail.op.shape_from_values for node in inner) else 1
-        return Price((steps + _STEPS_TO_START) * _ELEMENTS_PER_STEP * (1 - _RATE) / slowness, _RATE)
+        calls, rate = (_CALLS_WITH_PRODUCTS, _RATE_WITH_PRODUCTS) if has_products else (_CALLS, _RATE)
+        return Price((steps + _STEPS_TO_START) * _ELEMENTS_PER_STEP / calls / slowness, rate)
 
     def prepare(self) -> None:
         routine = eagerly(self.routine).rewritten(spelled_out).rewritten(updating_last)

@@ -8,7 +8,7 @@ from rewriter.backends.batches import Batch
 from rewriter.backends.interface import Declined, Price
 from rewriter.backends.numpy.backend import NumPy
 from rewriter.backends.numpy.machine import code_of
-from rewriter.graph.costs import TYPICAL_SIZE, estimate, has_windows, uses_blas
+from rewriter.graph.costs import TYPICAL_SIZE, coarse_share, estimate, has_windows, uses_blas
 from rewriter.graph.routines import Routine
 
 # Importing PyTorch takes as long as NumPy takes over ten times this many elements. Ten calls share that.
@@ -21,6 +21,8 @@ _RATE_WITH_WINDOWS, _RATE = 0.2, 0.6
 _BLOCKS_PER_GPU = 8
 # Steps that average less arithmetic than this gain nothing.
 _LEAST_ARITHMETIC = 20_000
+# It gains on convolutions, attention, normalisation and their like, so there must be some.
+_LEAST_COARSE_SHARE = 0.01
 
 
 class Torch(NumPy):
@@ -38,6 +40,8 @@ class Torch(NumPy):
         cost, nodes = estimate(self.routine, TYPICAL_SIZE), self.routine.nodes()
         if not any(map(uses_blas, nodes)) or cost.arithmetic < _LEAST_ARITHMETIC * len(nodes):
             raise Declined("NumPy is as quick where there are no large products or convolutions")
+        if coarse_share(self.routine) < _LEAST_COARSE_SHARE:
+            raise Declined("NumPy is as quick at products and plain arithmetic")
         windows = has_windows(self.routine)
         # NumPy's time goes to arithmetic too, and to copying out windows, which `work` leaves out.
         slowness = 1 + cost.arithmetic / _OPERATIONS_PER_ELEMENT / cost.work * (4 if windows else 1)

@@ -58,7 +58,8 @@ def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> 
 
 
 def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
-    return np.where(x * beta > threshold, x, np.logaddexp(x * beta, 0) / beta)
+    is_linear = x * beta > threshold
+    return np.where(is_linear, x, np.log1p(np.exp(np.where(is_linear, 0, x * beta))) / beta)
 
 
 def _prelu(x: Any, weight: Any) -> Any:
