@@ -63,8 +63,9 @@ class Choice:
         """Which runs clients of this much work each, and why no other does."""
         few, many = self.choose(work, wishes), self.choose(self.settled_at(wishes) + work + 1, wishes)
         lines = [many.name]
-        if few is not many:
-            clients = math.ceil(_overtakes(self._prices[many], self._prices[few]) / max(work, 1))
+        if few.name != many.name:
+            prices = {backend.name: price for backend, price in self._prices.items()}
+            clients = math.ceil(_overtakes(prices[many.name], prices[few.name]) / max(work, 1))
             lines = [f"{many.name} from about {clients:,} clients; {few.name} for fewer, as it starts sooner"]
         lines += [f"{many.name} leaves to numpy {what}, and all that follows from it" for what in many.leaves]
         for other in self._all:

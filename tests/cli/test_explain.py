@@ -149,3 +149,19 @@ def test_it_says_which_back_end_runs_the_clients_and_why_no_other():
     explanation = rw.explain(rw.parse(ROUND))
     assert "# back ends\nserver: numpy" in str(explanation)
     assert "clients, pass 1: " in explanation.html()
+
+
+def test_it_explains_work_that_draws():
+    def noisy(x):
+        return np.tanh(x @ x) + rw.random.uniform(rw.random.key(x[0, 0].astype(np.int32)), x.shape)
+
+    assert re.fullmatch(r"llvm from about [\d,]+ clients; numpy for fewer.*", backends(noisy)[0])
+    with rw.local_runtime(native=False):
+        assert backends(noisy)[0] == "numpy"
+
+
+def test_large_products_stay_with_blas():
+    shared = np.arange(2.0**21, dtype=np.float32).reshape(2048, 1024)
+    lines = backends(lambda x: np.tanh(x @ shared), (2, 2048))
+    assert lines[:2] == ["numpy", "not llvm: NumPy reads a large shared matrix once for many clients"]
+    assert backends(lambda x: np.tanh(x @ x), (1500, 1500))[0] == "numpy"
