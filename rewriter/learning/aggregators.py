@@ -140,7 +140,7 @@ def _middle(trimmed: Callable[[Any], Any]) -> Aggregator:
     """Each client with any weight counts once, and NaN sorts last. The server holds all the updates."""
 
     def as_rows(update: Any, weight: Any) -> Any:
-        return tree_map(lambda x: x[None][(weight > 0)[None]], update)
+        return tree_map(lambda x: x[None], (kept_if(weight > 0, update), weight > 0))
 
     def join(a: Any, b: Any) -> Any:
         return tree_map(lambda p, q: np.concatenate([p, q]), a, b)
@@ -151,9 +151,13 @@ def _middle(trimmed: Callable[[Any], Any]) -> Aggregator:
         total = np.sort(rows, axis=0)[cut : clients - cut].astype(np.float64).sum(axis=0)
         return (total / np.maximum(clients - 2 * cut, 1)).astype(rows.dtype)
 
+    def report(joined: Any) -> Any:
+        stacks, counted = joined
+        return tree_map(lambda rows: middle(rows[counted]), stacks)
+
     def aggregate(state: Any, updates: Any, weights: Any, key: Any) -> Aggregated:
         rows, none = rw.federated_map(as_rows, (updates, weights)), _stacks_of(updates.type_signature.member)
-        update = rw.federated_aggregate(rows, none, join, join, lambda stacks: tree_map(middle, stacks))
+        update = rw.federated_aggregate(rows, (none, np.zeros(0, bool)), join, join, report)
         return Aggregated(state, update, rw.federated_sum(evenly(weights)), evenly(weights), {})
 
     return Aggregator(tuple, aggregate)

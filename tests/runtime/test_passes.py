@@ -327,6 +327,22 @@ def test_secure_sums_are_exact_and_checked():
         bounded([1, 2, -1, 3])
 
 
+@pytest.mark.parametrize("block_size", [1, 2, None])
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_secure_sums_are_exact_around_the_end_of_int64(dtype, block_size):
+    modulus = dtype(np.iinfo(dtype).max)
+    modular = over_clients(dtype)(lambda x: rw.federated_secure_modular_sum(x, modulus))
+    bounded = over_clients(dtype)(lambda x: rw.federated_secure_sum(x, modulus))
+    for item, count in itertools.product([2**61, 2**62 - 1, 2**62, 2**63 - 2], [1, 2, 3, 4, 9]):
+        with rw.local_runtime(block_size=block_size):
+            assert int(modular([item] * count)) == item * count % int(modulus)
+            if item * count <= int(modulus):
+                assert int(bounded([item] * count)) == item * count
+            else:
+                with pytest.raises(OverflowError, match=f"comes to {item * count}"):
+                    bounded([item] * count)
+
+
 def test_floating_point_faults_are_silent(back_end):
     with np.errstate(all="raise"), warnings.catch_warnings(action="error"), rw.local_runtime(block_size=1, threads=2):
         total = over_clients(np.float32)(lambda x: rw.federated_sum(rw.federated_map(lambda y: 1 / y, x)))

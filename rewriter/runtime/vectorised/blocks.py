@@ -125,7 +125,8 @@ def _sorted(start: int, count: int, batches: list[Batch], sizes: Array, largest:
     shares = np.maximum(queued[order] / sizing.memory, 1 / sizing.most)
     numbers = np.arange(count) // sizing.clients if sizing.clients else (np.cumsum(shares) - shares).astype(np.int64)
     ends = [0, *(np.flatnonzero(np.diff(numbers)) + 1), count]
-    blocks = [order[first:last] for first, last in itertools.pairwise(ends)]
+    # The largest go first, so that no thread is left alone with one at the end.
+    blocks = [order[first:last] for first, last in itertools.pairwise(ends)][::-1]
     window = Window(start, count, batches, int(sizes.sum()), Cost(int(memory.sum()), work))
     is_queued = not sizing.clients and (queued < memory).any()
     return replace(

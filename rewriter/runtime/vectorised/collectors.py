@@ -32,6 +32,7 @@ from rewriter.runtime.vectorised import laws
 _GROUP = 16
 # From this many elements, a sum of floats is kept once and added to in place.
 _LARGE_SUM = 1 << 14
+_INT64_END = 2**63
 
 
 class Collector:
@@ -159,7 +160,7 @@ def _reduce(ufunc: np.ufunc, batch: Array, **options: Any) -> Array:
 
 
 class SecureSum(Collector):
-    """An exact sum, in Python's integers, of items that are checked against their bound."""
+    """An exact sum of items that are checked against their bound. It is in Python's integers where int64 might wrap."""
 
     def _bound(self) -> int:
         kind, bound = self.node.detail, int(self.held[0][0])
@@ -169,21 +170,27 @@ class SecureSum(Collector):
 
     def collect(self, count: int, items: list[Batch]) -> Array:
         kind, bound, batch = self.node.detail, int(self.held[0][0]), spread(items[0], count)
-        if kind != "modulus" and bound >= 0 and batch.size:
+        least, most = int(batch.min(initial=0)), int(batch.max(initial=0))
+        if kind != "modulus" and bound >= 0:
             highest = bound if kind == "max_input" else 2 ** min(bound, 64) - 1
-            if not 0 <= int(batch.min()) <= int(batch.max()) <= highest:
+            if not 0 <= least <= most <= highest:
                 raise ValueError(f"a secure sum with {kind} {bound} takes values from 0 to {highest}, not {batch[0]}")
-        if batch.itemsize < 8:
-            return _reduce(np.add, batch, dtype=np.int64)[np.newaxis].astype(object)
+        if count * max(most, -least) < _INT64_END:
+            return _reduce(np.add, batch, dtype=np.int64)[np.newaxis]
         high, low = (_reduce(np.add, half)[np.newaxis].astype(object) for half in (batch >> 32, batch & 0xFFFFFFFF))
         return np.asarray(high * 2**32 + low)
+
+    def merge(self, first: Array, second: Array) -> Any:
+        fits = not any(x.dtype.hasobject or np.abs(x).max(initial=0) >= _INT64_END // 2 for x in (first, second))
+        return first + second if fits else first.astype(object) + second.astype(object)
 
     def finish(self, state: Array | None) -> list[Batch]:
         bound, dtype = self._bound(), self.type_.dtype
         if state is None:
             return [np.zeros([1, *(size or 0 for size in self.type_.shape)], dtype)]
+        state = state.astype(object) if bound >= _INT64_END else state
         exact = state % bound if self.node.detail == "modulus" else state
-        if exact.size and exact.max() > np.iinfo(dtype).max:
+        if exact.size and int(exact.max()) > np.iinfo(dtype).max:
             raise OverflowError(f"a secure sum comes to {exact.max()}, which does not fit {dtype}")
         return [exact.astype(dtype)]
 
