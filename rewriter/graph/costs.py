@@ -133,6 +133,11 @@ def coarse_share(routine: Routine) -> float:
     return sum(_arithmetic(node, TYPICAL_SIZE) for node in coarse) / max(elements, 1)
 
 
+def largest_tensor(routine: Routine) -> int:
+    """The bytes of the largest that it makes."""
+    return max((size_in_bytes(x.type_, TYPICAL_SIZE) for node in routine.nodes() for x in node.outputs), default=0)
+
+
 def shared_matrices(routine: Routine) -> int:
     """The bytes of the constants and captures that the routine multiplies by."""
     products = list(filter(uses_blas, routine.nodes()))

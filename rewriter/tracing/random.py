@@ -1,6 +1,9 @@
 """What `rewriter.random` offers."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
+from operator import add, mul
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,7 @@ from rewriter.tracing.intrinsics import federated_broadcast, federated_map
 from rewriter.tracing.mismatches import mismatch
 from rewriter.tracing.numpy_api.registry import numpy_dtype, static
 from rewriter.tracing.numpy_api.shapes import positions, to_sizes
-from rewriter.tracing.tensors import Tensor, as_tensor, holds_tensor, operation
+from rewriter.tracing.tensors import Tensor, as_tensor, cast, holds_tensor, operation
 from rewriter.tracing.values import intrinsic, to_python
 
 KEY = TensorType(np.uint32, [2])
@@ -101,9 +104,24 @@ def _draw(key: Any, shape: Any, first: int = 0) -> Any:
     sizes = to_sizes(shape)
     if any(not isinstance(size, Tensor) and static("shape", size) < 0 for size in sizes):
         raise TypeError(f"`shape` must have no negative size, but is {shape}")
+    if holds_tensor(sizes):
+        return _bits(key, _traced_counters(sizes, first))
     count = math.prod(sizes)
-    counters = (positions(count) if holds_tensor((key, count)) else np.arange(count)).astype(np.uint64)
+    counters = (positions(count) if holds_tensor(key) else np.arange(count)).astype(np.uint64)
     return _bits(key, counters + first if first else counters).reshape(sizes)[()]
+
+
+def _traced_counters(sizes: Sequence[Any], first: int) -> Any:
+    """Axis by axis, as machine code has no room for a dimension larger than any that it was given."""
+    parts: list[Any] = [np.uint64(first)] if first else []
+    for axis, size in enumerate(sizes):
+        along = positions(size).astype(np.uint64)
+        if isinstance(size, Tensor):
+            along = operation("check", along, size >= 0, message="`shape` must have no negative size")
+        if later := sizes[axis + 1 :]:
+            along = (along * reduce(mul, [cast(each, np.uint64) for each in later]))[(..., *[None] * len(later))]
+        parts.append(along)
+    return reduce(add, parts)
 
 
 def _bits(key: Any, counters: Any) -> Any:

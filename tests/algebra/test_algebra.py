@@ -135,8 +135,11 @@ def test_a_client_that_is_dropped_adds_nothing_though_its_factors_hold_nan(guard
         np.testing.assert_allclose(found, wanted, atol=1e-15, equal_nan=False)
 
 
-def test_algebra_that_would_not_pay_is_left_alone():
-    source = Round(steps=3, scanned=True, width=8, batch=6).computation()
+@pytest.mark.parametrize(
+    "program", [Round(steps=3, scanned=True, width=8, batch=6), Round(steps=4, depth=4, width=128, batch=16)]
+)
+def test_algebra_that_would_not_pay_is_left_alone(program):
+    source = program.computation()
     assert rw.compile(source, FAST).term is rw.compile(source).term
 
 

@@ -88,15 +88,68 @@ def test_each_operation_agrees_as_machine_code(name):
     assert any(native)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf"])
-def test_machine_code_functions_keep_their_tolerance_over_all_floats(name, dtype):
+def all_kinds_of_floats(dtype):
     random = np.random.default_rng(0)
     anything = np.frombuffer(random.bytes(50_000 * dtype().itemsize), dtype)
     usual = random.normal(size=(5, 10_000)) * [[1e-3], [0.3], [3], [60], [400]] + [[1], [0], [0], [0], [0]]
-    x = np.concatenate([anything, usual.ravel().astype(dtype)]).reshape(100, 1000)
+    usual[0, :4] = 0.0, -0.0, np.inf, -np.inf
+    return np.concatenate([anything, usual.ravel().astype(dtype)]).reshape(100, 1000)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf"])
+def test_machine_code_functions_keep_their_tolerance_over_all_floats(name, dtype):
+    x = all_kinds_of_floats(dtype)
     results, alone = ran_natively(at_clients(name, [TensorType(dtype, [1000])], {}), Stacked(x))
     assert alone and within_tolerance(OPS[name], [x], {}, np.array(results))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("base", "exponent"),
+    [*((None, x) for x in (2, -1, 0.5, -0.5, 3, 4)), *((x, None) for x in (0.9, 0.999, 2, 10, 1e-30))],
+)
+def test_machine_code_powers_keep_their_tolerance_over_all_floats(base, exponent, dtype):
+    def operands(x):
+        return [x if each is None else np.asarray(each, dtype) for each in (base, exponent)]
+
+    x = all_kinds_of_floats(dtype)
+    if base:
+        x[-1] = np.log(np.finfo(dtype).max) / np.log(dtype(base)) * np.linspace(1 - 1e-7, 1 + 1e-7, 1000)
+    comp = rw.federated_computation(FederatedType((dtype, [1000]), CLIENTS))(
+        lambda values: rw.federated_map(lambda x: np.power(*operands(x)), values)
+    )
+    results, alone = ran_natively(Executable(rw.compile(comp)), Stacked(x))
+    assert alone and within_tolerance(OPS["power"], operands(x), {}, np.array(results))
+
+
+@pytest.mark.parametrize(("optimizer", "rate"), [(rw.learning.adam(0.01), 0), (rw.learning.sgd(0.1), 0.5)])
+def test_adam_and_dropout_run_as_machine_code(optimizer, rate):
+    def loss(w, batch):
+        return np.mean(rw.nn.dropout(rw.random.key(0), np.tanh(batch @ w), rate) ** 2)
+
+    random = np.random.default_rng(0)
+    start, clients = random.normal(size=(6, 8)), [random.normal(size=(n, 6)) for n in (5, 2, 9)]
+    process = rw.learning.fed_avg(loss, start, clients[0], client_optimizer=optimizer, batch_size=4)
+    (state, _), alone = ran_natively(Executable(rw.compile(process.next)), process.initialize(), clients)
+    assert alone
+    np.testing.assert_allclose(state.weights, rw.interpret(process.next, process.initialize(), clients)[0].weights)
+
+
+def test_shared_work_that_fails_is_harmless_where_no_client_needs_it():
+    @rw.federated_computation(FederatedType(np.int32, SERVER), FederatedType((np.float32, [8]), CLIENTS))
+    def comp(index, values):
+        def work(index, x):
+            return rw.cond(x[0] > 0, lambda: x * np.asarray(np.float32([2, 3]), like=x)[index], lambda: x + 1)
+
+        return rw.federated_sum(rw.federated_map(work, (rw.federated_broadcast(index), values)))
+
+    executable, ones = Executable(rw.compile(comp)), np.ones(8, np.float32)
+    total, alone = ran_natively(executable, 1, [ones, -2 * ones])
+    assert alone and (total == 2).all()
+    assert (ran_natively(executable, 5, [-2 * ones])[0] == -1).all()
+    with pytest.raises(IndexError):
+        ran_natively(executable, 5, [ones])
 
 
 @settings(max_examples=40)

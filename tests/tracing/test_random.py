@@ -77,6 +77,15 @@ def test_sizes_and_bounds_may_be_traced():
         comp(x[:0])
 
 
+@pytest.mark.parametrize("shape", [lambda n: n, lambda n: (n, 3), lambda n: (2, n, 1, n), lambda n: (1, n, 70)])
+def test_traced_sizes_give_the_plain_draws_and_may_not_be_negative(shape):
+    comp = rw.local_computation(lambda n: rw.random.integers(KEY, shape(n), 0, 1000), np.int8)
+    for n in 0, 1, 20:
+        np.testing.assert_array_equal(comp(n), rw.random.integers(KEY, shape(n), 0, 1000), strict=True)
+    with pytest.raises(ValueError, match="negative"):
+        comp(-1)
+
+
 @pytest.mark.parametrize(
     ("call", "error"),
     [

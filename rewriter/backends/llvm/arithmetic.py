@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from decimal import Decimal
 from functools import cache, partial
 from typing import Any
 
@@ -237,11 +238,30 @@ def _of_floats(function: Callable[..., Vector]) -> Callable[..., Vector]:
     return checked
 
 
-# A float's power is covered where the exponent is one of these constants.
+def power_of(base: float, y: Vector) -> Vector:
+    """For a positive base. The exponential would magnify the rounding of `y * log(base)`, so most of that is exact."""
+    logarithm = Decimal(base).ln()
+    head, limit = float(np.float32(float(logarithm))), 800 / abs(float(logarithm))
+    wide = cast(y, np.float64)
+    wide = absolute(wide).compare("gt", limit).choose(wide.like(limit).intrinsic("copysign", wide), wide)
+    short = cast(cast(wide, np.float32), np.float64)
+    root, rest = exp(short * (head / 2)), exp((wide - short) * head + wide * float(logarithm - Decimal(head)))
+    # In halves, so that nothing overflows before the result does.
+    return cast(root * rest * root, y.dtype)
+
+
+def _root(x: Vector) -> Vector:
+    return x.compare("eq", -np.inf).choose(-x, x.intrinsic("sqrt") + 0)
+
+
+# Any float's power is covered where the exponent is one of these constants.
 POWERS: dict[float, Callable[[Vector], Vector]] = {
     2.0: _of_floats(lambda x: x * x),
     -1.0: _of_floats(lambda x: 1 / x),
-    0.5: _of_floats(lambda x: x.compare("eq", -np.inf).choose(-x, x.intrinsic("sqrt") + 0)),
+    0.5: _of_floats(_root),
+    -0.5: _of_floats(lambda x: 1 / _root(x)),
+    3.0: _of_floats(lambda x: x * x * x),
+    4.0: _of_floats(lambda x: (x * x) * (x * x)),
 }
 
 reciprocal = POWERS[-1.0]

@@ -9,9 +9,11 @@ from rewriter.backends.lifetimes import updating_last
 from rewriter.backends.llvm.formulas import is_for_library, spelled_out
 from rewriter.backends.llvm.ir import Uncovered
 from rewriter.backends.numpy.backend import NumPy
-from rewriter.graph.costs import BLOCK_BYTES, TYPICAL_SIZE, estimate, shared_matrices, uses_blas
-from rewriter.graph.nodes import Node, Value
+from rewriter.backends.numpy.control import CONTROL
+from rewriter.graph.costs import BLOCK_BYTES, TYPICAL_SIZE, estimate, largest_tensor, shared_matrices, uses_blas
+from rewriter.graph.nodes import Node, Value, nodes_of
 from rewriter.graph.routines import Routine, Step, eagerly, reads
+from rewriter.language.traversal import postorder, trampoline
 
 MAX_STEPS = 2000
 MAX_BODIES = 64
@@ -28,8 +30,8 @@ _CALLS_WITH_PRODUCTS, _RATE_WITH_PRODUCTS = 50, 0.3
 _CUTTING_SLOWNESS = 4
 # Past this much memory for one client, NumPy's own loops are long, and BLAS is better at matrices.
 _LARGEST_CLIENT = 8 << 20
-# Not so where products do little for each element, as in small batches: their time goes to passes over the weights.
-_LARGEST_THIN_CLIENT, _THIN_ARITHMETIC = 64 << 20, 12
+# Not so for training on small batches, whose time goes to passes over the weights. There that limit is for one tensor.
+_LARGEST_TRAINING_CLIENT, _ARITHMETIC_PER_ELEMENT = 192 << 20, 32
 
 
 class Llvm(Backend):
@@ -41,8 +43,9 @@ class Llvm(Backend):
         if not steps or (len(self.routine.nested()) == 1 and cost.work < 4 * steps):
             raise Declined("NumPy is as quick at straight-line work on a few numbers for each client")
         has_products = any(map(uses_blas, self.routine.nodes()))
-        is_thin = has_products and cost.arithmetic < _THIN_ARITHMETIC * cost.work
-        if cost.memory > (largest := _LARGEST_THIN_CLIENT if is_thin else _LARGEST_CLIENT):
+        is_training = has_products and cost.arithmetic < _ARITHMETIC_PER_ELEMENT * cost.work
+        has_room = is_training and largest_tensor(self.routine) <= _LARGEST_CLIENT
+        if cost.memory > (largest := _LARGEST_TRAINING_CLIENT if has_room else _LARGEST_CLIENT):
             raise Declined(f"NumPy is as quick where one client needs more than {largest >> 20} MB")
         if shared_matrices(self.routine) > max(BLOCK_BYTES, 2 * cost.memory):
             raise Declined("NumPy reads a large shared matrix once for many clients")
@@ -55,7 +58,8 @@ class Llvm(Backend):
         return Price((steps + _STEPS_TO_START) * _ELEMENTS_PER_STEP / calls / slowness, rate)
 
     def prepare(self) -> None:
-        routine = eagerly(self.routine).rewritten(spelled_out).rewritten(updating_last)
+        routine, self._ahead = _forcing_ahead(eagerly(self.routine))
+        routine = routine.rewritten(spelled_out).rewritten(updating_last)
         if any(node.kind == "foreign" for node in routine.nodes()):
             raise Declined("the work calls a foreign function")
         if len(routine.nested()) > MAX_BODIES or len(routine.nodes()) > MAX_STEPS:
@@ -82,12 +86,41 @@ class Llvm(Backend):
 
     def run(self, count: int, inputs: Sequence[Batch]) -> list[Batch] | None:
         known, rest = dict(zip([*self.routine.parameters, *self.routine.captures], inputs)), self._rest.routine
+        try:
+            for force in self._ahead:
+                known.update(zip(force.outputs, trampoline(CONTROL["force"](force, 1, [known[force.inputs[0]]]))))
+        except (ArithmeticError, LookupError, ValueError):
+            return None  # It may be that no client needs it. NumPy will tell.
         results = self._kernel.run(count, [known[value] for value in self._front.parameters])
         if results is None:
             return None
         known.update(zip(self._front.results, results))
         known.update(zip(rest.results, self._rest.run(count, [known[value] for value in rest.parameters])))
         return [known.get(value, value.constant) for value in self.routine.results]
+
+
+def _forcing_ahead(routine: Routine) -> tuple[Routine, list[Node]]:
+    """Takes out the steps that ask for deferred work which all clients share. Machine code needs it done beforehand."""
+    shared = set(routine.captures)
+    forces = {node.inputs[0]: node for node in routine.nodes() if node.kind == "force" and node.inputs[0] in shared}
+    forces = {handle: node for handle, node in forces.items() if _is_bounded(node.outputs)}
+
+    def others(each: Routine) -> list[Step]:
+        return [step for step in each.steps if not (step.node.kind == "force" and step.node.inputs[0] in forces)]
+
+    return routine.rewritten(others) if forces else routine, list(forces.values())
+
+
+def _is_bounded(values: Sequence[Value]) -> bool:
+    """Whether computing them goes unnoticed, and takes a time that the program fixes."""
+
+    def is_plain(node: Node) -> bool:
+        if node.kind != "operation":
+            return node.kind not in ("while", "foreign")
+        is_fixed = not node.detail.op.shape_from_values or all(x.constant is not None for x in node.inputs)
+        return is_fixed and not node.detail.op.is_noticed
+
+    return all(map(is_plain, postorder(nodes_of(values), lambda node: nodes_of(node.reads()))))
 
 
 def _divide(routine: Routine, uncovered: Collection[Node]) -> tuple[Routine, Routine]:

@@ -15,7 +15,7 @@ from rewriter.backends.llvm.loops import Fold, Processor, each_index, fill, gues
 from rewriter.backends.llvm.memory import View, Workspace
 from rewriter.backends.llvm.sorting import order_row
 from rewriter.graph.nodes import Node, Value
-from rewriter.ops import Array, Tolerance
+from rewriter.ops import Tolerance
 from rewriter.ops.checks import replace_axis
 
 # The most elementwise steps that one loop does, and that follow a product in its loop.
@@ -37,7 +37,8 @@ class Operations:
         if spelling is None:
             raise Uncovered(f"the operation {op.name}")
         if spelling == "power":
-            return self._joined(node, _power(node.inputs[1].constant), dtype, operands[:1], operands[1:])
+            function, varying = _power(node)
+            return self._joined(node, function, dtype, [operands[varying]], [operands[1 - varying]])
         if spelling == "transpose" and isinstance(operands[0], Expression):
             return operands[0].transposed(**attributes)
         if spelling in ("sum", "concatenate"):
@@ -394,7 +395,12 @@ def _broadcast(*shapes: Sequence[Size]) -> list[Size]:
     return [max(sizes, key=lambda size: (size != 1, isinstance(size, int))) for sizes in columns]
 
 
-def _power(exponent: Array | None) -> Callable[[Vector], Vector]:
-    if exponent is None or exponent.ndim > 1 or exponent[0] not in arithmetic.POWERS:
-        raise Uncovered("a power other than 2, -1 or 0.5")
-    return arithmetic.POWERS[exponent[0]]
+def _power(node: Node) -> tuple[Callable[[Vector], Vector], int]:
+    """As a function of one operand, and the number of that one. The other must be a constant."""
+    base, exponent = (x.constant[0] if x.constant is not None and x.constant.ndim == 1 else None for x in node.inputs)
+    if exponent in arithmetic.POWERS:
+        return arithmetic.POWERS[exponent], 0
+    if base is not None and base.dtype.kind == "f" and 0 < base < np.inf and base != 1:
+        return partial(arithmetic.power_of, float(base)), 1
+    exponents = ", ".join(f"{x:g}" for x in arithmetic.POWERS)
+    raise Uncovered(f"a power that is not of a positive constant, nor to {exponents}")
