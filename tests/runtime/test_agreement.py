@@ -132,7 +132,9 @@ def test_adam_and_dropout_run_as_machine_code(optimizer, rate):
     start, clients = random.normal(size=(6, 8)), [random.normal(size=(n, 6)) for n in (5, 2, 9)]
     process = rw.learning.fed_avg(loss, start, clients[0], client_optimizer=optimizer, batch_size=4)
     (state, _), alone = ran_natively(Executable(rw.compile(process.next)), process.initialize(), clients)
-    assert alone
+    with local_runtime(native=True):
+        first, *others = rw.explain(process.next).backends["clients, pass 1"]
+    assert alone and first == "llvm" and not any("leaves to numpy" in line for line in others)
     np.testing.assert_allclose(state.weights, rw.interpret(process.next, process.initialize(), clients)[0].weights)
 
 
