@@ -116,3 +116,24 @@ def test_loops_over_clients_of_many_sizes_run_one_by_one():
             comp([*clients, (np.ones((1, 2)), 7)])
         executable._plan.passes[0].backends.numpy._together = None
         np.testing.assert_equal(executable.run([clients], {}), rw.interpret(comp, clients))
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_products_of_clients_that_run_one_by_one_keep_their_nans(columns, outputs):
+    def work(x, y):
+        def step(start, total):
+            return start + 2, total + x[start : start + 2].T @ y[start : start + 2]
+
+        return rw.while_loop(lambda start, _: start < x.shape[0], step, (np.int64(0), np.zeros((columns, outputs))))[1]
+
+    @rw.federated_computation(rw.FederatedType([(np.float64, [None, n]) for n in (columns, outputs)], rw.CLIENTS))
+    def comp(data):
+        return rw.federated_map(work, data)
+
+    pairs = (0.0, np.inf), (np.nan, 0.0), (2.0, 3.0)
+    clients = [(np.full((n, columns), p), np.full((n, outputs), q)) for n in (1, 2, 3) for p, q in pairs]
+    executable = Executable(rw.compile(comp))
+    executable._plan.passes[0].backends.numpy._together = None
+    with rw.local_runtime(native=False):
+        np.testing.assert_equal(executable.run([clients], {}), rw.interpret(comp, clients))

@@ -95,20 +95,20 @@ class _Source:
         dtype, is_scalar = node.detail.children[-1].type_signature.dtype, not any(map(shape_of, node.inputs))
         if is_scalar and dtype.kind == "i" and op.name in _ON_INTEGERS:
             return _ON_INTEGERS[op.name].format(*names)
+        # `dot` starts sooner than `matmul`, but takes one element for a scalar, and then may lose a NaN.
+        if op.name == "matmul" and dtype.char in "fd" and all(map(_is_matrix_of_many, node.inputs)):
+            return f"{names[0]}.dot({names[1]})"
         if isinstance(op.kernel, np.ufunc):
             return f"{self.bound(op.kernel)}({', '.join(names)})"
         if op.name in ("sum", "max", "min") and attributes["axes"]:
             ufunc = {"sum": np.add, "max": np.maximum, "min": np.minimum}[op.name]
-            reduce = self.bound(
-                partial(ufunc.reduce, axis=attributes["axes"], dtype=dtype, keepdims=attributes["keepdims"])
-            )
+            options = ", ".join(map(self.bound, (attributes["axes"], dtype, None, attributes["keepdims"])))
+            reduced = f"{self.bound(ufunc.reduce)}({names[0]}, {options})"
             if op.name == "sum":
-                return f"{reduce}({names[0]})"
+                return reduced
             # Only the kernel orders zeros by their sign.
             careful = self.bound(partial(op.kernel, **attributes))
-            return (
-                f"y if {self.bound(np.count_nonzero)}(y := {reduce}({names[0]})) == y.size else {careful}({names[0]})"
-            )
+            return f"y if {self.bound(np.count_nonzero)}(y := {reduced}) == y.size else {careful}({names[0]})"
         if op.name == "transpose":
             return f"{names[0]}.transpose({self.bound(attributes['axes'])})"
         if op.name == "expand_dims":
@@ -117,6 +117,10 @@ class _Source:
             return f"{names[0]}.astype({self.bound(np.dtype(attributes['dtype']))})"
         arrays = ", ".join(name if shape_of(x) else f"array({name})" for name, x in zip(names, node.inputs))
         return f"{self.bound(partial(op.kernel, **attributes))}({arrays})" + "[()]" * (not shape_of(node.outputs[0]))
+
+
+def _is_matrix_of_many(value: Value) -> bool:
+    return len(shape := shape_of(value)) == 2 and max(size or 0 for size in shape) > 1
 
 
 def _run_of_rows(node: Node, own: set[Node]) -> list[Value] | None:
