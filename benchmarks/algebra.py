@@ -10,10 +10,11 @@ import json
 import math
 import sys
 import time
+from functools import partial
 
 import numpy as np
 
-from benchmarks.measuring import PEERS, ROOT, last_record, show
+from benchmarks.measuring import PEERS, ROOT, in_turns, last_record, show
 from benchmarks.networks import ROUNDS, case, has, peers_of, times_as_fast
 
 TARGETS = {"mlp": 1.5, "clipped": 4}
@@ -22,9 +23,11 @@ BATCH, STEPS, BOUND, NOISE = 64, 50, 1.0, 1.1
 
 def one_round(name):
     print(name)
-    fast, plain = case(name, "rewriter_fast"), case(name, "rewriter")
+    ours = {runner: partial(case, name, runner) for runner in ("rewriter_fast", "rewriter")}
+    peers = in_turns(ours | (peers_of(name) if name in TARGETS else {}))
+    fast, plain = map(peers.pop, ours)
     if name in TARGETS:
-        times_as_fast(fast, peers_of(name), TARGETS[name])
+        times_as_fast(fast, peers, TARGETS[name])
     times_as_fast(fast, {"the same without fast_math": plain}, None if name in TARGETS else 1)
     show("seconds to import, trace and compile", {"rewriter": fast["build_s"]}, at_most=5)
 
@@ -106,11 +109,9 @@ def private():
     if not has("opacus"):
         print("  not measured, for want of Opacus")
         return
-    ours, theirs = (
-        last_record([sys.executable, "-m", "benchmarks.algebra", "--private", runner], ROOT)
-        for runner in ("rewriter", "opacus")
-    )
-    times_as_fast(ours, {"Opacus in ghost mode": theirs}, 1)
+    command = [sys.executable, "-m", "benchmarks.algebra", "--private"]
+    best = in_turns({runner: partial(last_record, [*command, runner], ROOT) for runner in ("rewriter", "opacus")})
+    times_as_fast(best["rewriter"], {"Opacus in ghost mode": best["opacus"]}, 1)
 
 
 def compiling():

@@ -30,6 +30,12 @@ def last_record(command, folder):
     return record
 
 
+def in_turns(runners):
+    """Each runner's quickest record of three. They alternate, so that a busy spell of the machine favours none."""
+    turns = [{name: run() for name, run in runners.items()} for _ in range(3)]
+    return {name: min((turn[name] for turn in turns), key=lambda record: record["wall_s"]) for name in runners}
+
+
 def resident_mb(field="VmHWM"):
     """The peak of this process's resident memory, or with VmRSS its present size. None where Linux does not tell."""
     status = Path("/proc/self/status")

@@ -50,12 +50,14 @@ def round_shuffled(w, data, keys):
 
 
 def seconds(plain, ours):
-    record = {"plain": min(timeit.repeat(lambda: plain(START), number=1, repeat=15))}
-    for style, native in ("default", None), ("no native", False):
-        with rw.local_runtime(native=native):
-            np.testing.assert_allclose(ours(), plain(START), atol=1e-5)
-            record[style] = min(timeit.repeat(ours, number=1, repeat=15))
-    return record
+    times = {"plain": [], "default": [], "no native": []}
+    for _ in range(3):
+        times["plain"] += timeit.repeat(lambda: plain(START), number=1, repeat=15)
+        for style, native in ("default", None), ("no native", False):
+            with rw.local_runtime(native=native):
+                np.testing.assert_allclose(ours(), plain(START), atol=1e-5)
+                times[style] += timeit.repeat(ours, number=1, repeat=15)
+    return {style: min(each) for style, each in times.items()}
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ import math
 import os
 import shutil
 import sys
+from functools import partial
 
-from benchmarks.measuring import PEERS, ROOT, last_record, show
+from benchmarks.measuring import PEERS, ROOT, in_turns, last_record, show
 
 ROUNDS = ("mlp", "clipped", "cnn", "lstm", "transformer")
 LARGE = {"lora": ("transformers", "peft"), "resnet": ("transformers",)}
@@ -31,11 +32,11 @@ def peers_of(name):
     if has("jax") and name in ROUNDS:
         # All clients at once would not fit in memory for the others.
         runners += ["jax_loop", *["jax_vmap"] * (name not in ("clipped", "cnn"))]
-    peers = {runner: case(name, runner) for runner in runners}
+    peers = {runner: partial(case, name, runner) for runner in runners}
     # A loop of small steps can be quicker on one core than on all.
     if name in ("mlp", "clipped") and shutil.which("taskset"):
         one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
-        peers |= {f"{runner} on one core": case(name, runner, prefix=one_core) for runner in runners[:2]}
+        peers |= {f"{runner} on one core": partial(case, name, runner, prefix=one_core) for runner in runners[:2]}
     return peers
 
 
@@ -59,7 +60,8 @@ def one_round(name):
     if not has(*LARGE.get(name, ())):
         print(f"  not measured, for want of {' or '.join(LARGE[name])}")
         return
-    ours, peers = case(name, "rewriter"), peers_of(name)
+    peers = in_turns({"rewriter": partial(case, name, "rewriter"), **peers_of(name)})
+    ours = peers.pop("rewriter")
     times_as_fast(ours, peers, None if name == "resnet" else 1)
     memory(ours, peers["torch_loop"])
     show("seconds to import, trace and compile", {"rewriter": ours["build_s"]}, at_most=15 if name in LARGE else 5)
