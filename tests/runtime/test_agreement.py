@@ -42,7 +42,9 @@ def ran_natively(executable, *args, **kwargs):
     work, calls = only.backends.numpy.run, []
     only.backends.numpy.run = lambda *inputs: calls.append(1) or work(*inputs)
     with local_runtime(native=True):
-        return executable.run(args, {}, **kwargs), not calls
+        result = executable.run(args, {}, **kwargs)
+        first, *others = executable.backends()["clients, pass 1"]
+    return result, not calls and first == "llvm" and not any("leaves to numpy" in line for line in others)
 
 
 def draw_clients(data, application):
@@ -132,9 +134,7 @@ def test_adam_and_dropout_run_as_machine_code(optimizer, rate):
     start, clients = random.normal(size=(6, 8)), [random.normal(size=(n, 6)) for n in (5, 2, 9)]
     process = rw.learning.fed_avg(loss, start, clients[0], client_optimizer=optimizer, batch_size=4)
     (state, _), alone = ran_natively(Executable(rw.compile(process.next)), process.initialize(), clients)
-    with local_runtime(native=True):
-        first, *others = rw.explain(process.next).backends["clients, pass 1"]
-    assert alone and first == "llvm" and not any("leaves to numpy" in line for line in others)
+    assert alone
     np.testing.assert_allclose(state.weights, rw.interpret(process.next, process.initialize(), clients)[0].weights)
 
 
