@@ -8,7 +8,7 @@ import timeit
 import numpy as np
 
 import rewriter as rw
-from benchmarks.measuring import PEERS
+from benchmarks.measuring import PEERS, in_turns
 
 sys.path.insert(0, str(PEERS))
 peer = importlib.import_module("minibatches")
@@ -50,14 +50,22 @@ def round_shuffled(w, data, keys):
 
 
 def seconds(plain, ours):
-    times = {"plain": [], "default": [], "no native": []}
-    for _ in range(3):
-        times["plain"] += timeit.repeat(lambda: plain(START), number=1, repeat=15)
-        for style, native in ("default", None), ("no native", False):
-            with rw.local_runtime(native=native):
-                np.testing.assert_allclose(ours(), plain(START), atol=1e-5)
-                times[style] += timeit.repeat(ours, number=1, repeat=15)
-    return {style: min(each) for style, each in times.items()}
+    def timed(run):
+        return {"wall_s": min(timeit.repeat(run, number=1, repeat=15))}
+
+    def our_turn(native):
+        with rw.local_runtime(native=native):
+            np.testing.assert_allclose(ours(), plain(START), atol=1e-5)
+            return timed(ours)
+
+    best = in_turns(
+        {
+            "plain": lambda: timed(lambda: plain(START)),
+            "default": lambda: our_turn(native=None),
+            "no native": lambda: our_turn(native=False),
+        }
+    )
+    return {style: record["wall_s"] for style, record in best.items()}
 
 
 if __name__ == "__main__":
